@@ -1,0 +1,212 @@
+"""Every setting, with its type, default and meaning. docs/configuration.md is written from this file."""
+
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Operation = Literal[
+    "identity", "autocontrast", "equalize", "brightness", "colour", "contrast", "sharpness",
+    "posterize", "solarize", "rotate", "shear_x", "shear_y", "translate_x", "translate_y",
+]  # fmt: skip
+BackendName = Literal["ddp", "fsdp2", "zero1", "zero2", "zero3"]
+Precision = Literal["fp32", "bf16", "fp16"]
+Auto = Literal["auto"]
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
+
+
+class DataConfig(Section):
+    root: str = ""
+    """What `pivotalign prepare` wrote: a path or URL."""
+    labels: str = "all"
+    """`all`, a total (`40`), a share (`10%`), an STL-10 fold (`fold0`), a list of names, or a CSV of path and label."""
+    holdout: Decay = 0.0
+    """Share of the labelled images set aside for scoring, and taken out of the pool. Replaces the evaluation set."""
+    workers: Natural | Auto = "auto"
+    """Decoding processes a rank. `auto` is none on CPU, else the rank's share of the cores."""
+    memory_gb: NonNegative = 4.0
+    """A pool that fits in this much memory a rank is decoded once a run."""
+    cache_dir: str = "~/.cache/pivotalign"
+    """Where remote shards and frozen features are kept."""
+    cache_gb: Positive = 20.0
+    """Most disk space that remote shards may take on a node."""
+    max_corrupt: Share = 0.01
+    """Share of the images that may fail to decode before the run stops."""
+
+
+class ViewsConfig(Section):
+    size: Count | Auto = "auto"
+    """Side of the network's square input. `auto` is the backbone's own."""
+    crop: Literal["padded", "resized", "none"] = "resized"
+    """Weak crop: shift a reflected image, take a random resized crop, or take the centre."""
+    padding: Share = 0.125
+    """Largest shift of a padded crop, as a share of the side."""
+    min_area: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """Smallest share of the image that a resized crop covers."""
+    flip: bool = True
+    """Mirror half of the views. Turn it off for digits and text."""
+    operations: list[Operation] = Field(default=list(get_args(Operation)), min_length=1)
+    """What RandAugment draws from."""
+    operations_per_view: Natural = 2
+    """RandAugment operations in a strong view."""
+    cutout: Share = 0.5
+    """Largest side of the grey square in a strong view, as a share of the side."""
+    jitter: Share = 0.0
+    """Strength of a strong view's colour jitter (brightness, contrast and saturation; a quarter of it for hue)."""
+    jitter_chance: Share = 0.8
+    """Share of strong views that are jittered."""
+    grey_chance: Share = 0.0
+    """Share of strong views turned grey."""
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    """How crops are resized, in training and in evaluation."""
+    eval_crop: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Share of the short side that evaluation's centre crop keeps."""
+
+
+class ModelConfig(Section):
+    backbone: str = "resnet50"
+    """Any timm name, or `wrn_28_2`, `wrn_28_8`, `wrn_37_2` or `small_cnn`."""
+    pretrained: bool | str = False
+    """True, false or a weights file."""
+    freeze: bool = False
+    """Train only the heads, on features that are computed once and cached."""
+    frozen_views: Count = 2
+    """Weak and strong views cached for each image when frozen."""
+    frozen_width: Count = 256
+    """Width of the layer trained on top of frozen features."""
+    init_from: str | None = None
+    """An earlier run whose weights start this one."""
+    embedding: Count = 64
+    """Length of the embeddings and pivots."""
+    pivots_per_class: Count = 3
+    """K, the sub-classes that each class may form."""
+    drop_path: Decay = 0.0
+    """Stochastic depth, for backbones that have it."""
+    options: dict[str, bool | int | float | str] = {}
+    """Further arguments for `timm.create_model`."""
+
+
+class MethodConfig(Section):
+    name: Literal["pivotalign", "fixmatch", "comatch", "supervised"] = "pivotalign"
+    """The learning method."""
+    class_prior: Literal["auto", "uniform", "labelled"] | list[Positive] = "auto"
+    """Class shares in the pool: estimated, equal, those of the labelled images, or a list in class order."""
+    align: bool | Auto = "auto"
+    """Distribution alignment. `auto` is on, except for `fixmatch`."""
+    align_window: Count | Auto = "auto"
+    """Steps over which alignment averages the predictions."""
+    threshold: Share | Auto = "auto"
+    """Confidence that a pseudo-label needs. `auto` follows the class count."""
+    temperature: Annotated[float, Field(ge=0.01)] | Auto = "auto"
+    """t, of every softmax over embeddings. `auto` follows the class count."""
+    bank_size: Count | Auto = "auto"
+    """M, rows in the memory bank over all ranks, rounded up to whole steps. `auto` follows class count and pool."""
+    alpha: Share = 0.9
+    """The classifier's share of a pseudo-label; the rest comes from the cluster labels."""
+    beta: Share = 0.5
+    """Contrast weight of two images that share a class but no pivot."""
+    epsilon: Annotated[float, Field(ge=0.001)] = 0.05
+    """Entropy of the pivot assignment; smaller is harder."""
+    cluster_power: Annotated[float, Field(gt=0, le=1000)] = 1.0
+    """Power of Algorithm 3's kernel: 1, or 1 / epsilon for the other reading of the pseudo-code."""
+    assignment: Literal["printed", "strict"] = "printed"
+    """Whether Algorithm 2 may move mass to other classes' pivots before masking it."""
+    sinkhorn_iterations: Count = 3
+    """Iterations a step; each step starts from the last one's solution."""
+    weak_gradient: bool = False
+    """Apply the pivot loss to the weak view, as printed. That costs the weak view's backward pass."""
+    teacher: bool = False
+    """Make the pseudo-labels with the EMA weights."""
+    graph_threshold: Share = 0.8
+    """CoMatch only: least similarity of two pseudo-labels that are joined in its graph."""
+    lambda_u: NonNegative = 1.0
+    """Weight of the pseudo-label loss."""
+    lambda_p: NonNegative = 1.0
+    """Weight of the pivot loss."""
+    lambda_c: NonNegative = 1.0
+    """Weight of the contrastive loss."""
+
+    @model_validator(mode="after")
+    def _teacher_has_no_gradient(self) -> Self:
+        if self.teacher and self.weak_gradient:
+            raise ValueError("a teacher's weak view has no gradient: set teacher or weak_gradient to false")
+        return self
+
+
+class OptimizerConfig(Section):
+    name: Literal["sgd", "adamw"] = "sgd"
+    """SGD with Nesterov momentum, or AdamW."""
+    lr: Positive = 0.03
+    """Peak learning rate."""
+    momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
+    """SGD's momentum, or AdamW's first beta."""
+    weight_decay: NonNegative = 5e-4
+    """Not applied to biases, normalisation layers, position embeddings or pivots."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Each backbone layer learns at this times the rate of the layer above it."""
+    backbone_lr_scale: Positive = 1.0
+    """The backbone's learning rate, relative to the heads'."""
+    warmup: Decay = 0.0
+    """Share of the steps over which the rate rises from zero."""
+    schedule: Literal["cosine", "fixmatch"] = "cosine"
+    """A half cosine down to zero, or FixMatch's cos(7 pi k / 16 K)."""
+    clip_norm: Positive | None = None
+    """Largest norm of the whole gradient."""
+
+
+class TrainConfig(Section):
+    steps: Count | Auto = "auto"
+    """Optimizer steps. `auto` follows pool size, label count and class count."""
+    batch_size: Count = 64
+    """Labelled images a step over all ranks. The rank count must divide it."""
+    unlabelled_ratio: Count = 7
+    """Unlabelled images for each labelled one."""
+    micro_batch: Count | None = None
+    """Most labelled images (with their unlabelled ones) that a rank takes at once; past it, gradients accumulate."""
+    backend: BackendName | Auto = "auto"
+    """`auto` is what the Accelerate launcher was told, else `ddp`."""
+    precision: Precision | Auto = "auto"
+    """`auto` is what the launcher was told, else the fastest safe one for the device."""
+    compile: bool | Auto = "auto"
+    """Use torch.compile. `auto` does on a GPU, for runs of 10,000 steps or more."""
+    activation_checkpointing: bool = False
+    """Recompute the backbone's activations in the backward pass, to save memory."""
+    sync_batchnorm: bool = False
+    """Share BatchNorm statistics between GPUs. CPU ranks always keep their own."""
+    ema: Decay = 0.999
+    """Decay of the weights' moving average, which is the model that is scored and saved."""
+    log_every: Count = 50
+    """Steps between lines of `metrics.jsonl`."""
+    eval_every: Count | None = None
+    """Steps between evaluations. The final model is always evaluated."""
+    checkpoint_every: Count = 2000
+    """Steps between checkpoints."""
+    keep_checkpoints: Count = 2
+    """How many of the newest checkpoints stay."""
+    timeout_s: Positive = 600.0
+    """How long a rank waits for the others before it gives up."""
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = ["tensorboard"]
+    """Where the metrics go besides `metrics.jsonl`."""
+
+
+class Config(Section):
+    run_dir: str = "runs/default"
+    """The run's folder. Running the same command again resumes it. The default is `runs/` and the recipe's name."""
+    seed: Natural = 0
+    """Fixes the labelled subset, the data order, the views and the initial weights."""
+    data: DataConfig = DataConfig()
+    views: ViewsConfig = ViewsConfig()
+    model: ModelConfig = ModelConfig()
+    method: MethodConfig = MethodConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
