@@ -156,7 +156,7 @@ def peer_step(
     model = network(backbone, size, classes).to(device, memory_format=layout)  # type: ignore[call-overload]
     average_model = copy.deepcopy(model)
     average = {name: weight.detach().clone() for name, weight in model.named_parameters()}
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [weight for weight in model.parameters() if weight.ndim > 1], "weight_decay": 5e-4},
         {"params": [weight for weight in model.parameters() if weight.ndim <= 1]},
     ]

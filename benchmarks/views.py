@@ -124,7 +124,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=32, help="side of a view")
     parser.add_argument("--count", type=int, default=448, help="images in a batch")
     parser.add_argument("--device", default="cpu", help="where our views are made")
-    parser.add_argument("--compile", action="store_true", help="put our views under torch.compile")
+    parser.add_argument("--compile", action="store_true", help="on a GPU, put our views under torch.compile")
     arguments = parser.parse_args()
     images = load_images(arguments.folder, arguments.size, arguments.count)
     print(json.dumps(measure(arguments.size, images, arguments.device, arguments.compile), indent=2))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def brightness(images: Tensor, factor: Tensor) -> Tensor:
-    return _to_bytes(images.float().mul_(_per_image(factor)))
+    return to_bytes(images.float().mul_(_per_image(factor)))
 
 
 def saturation(images: Tensor, factor: Tensor) -> Tensor:
@@ -28,11 +28,12 @@ def sharpness(images: Tensor, factor: Tensor) -> Tensor:
 
 
 def autocontrast(images: Tensor, _: Tensor) -> Tensor:
-    low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
+    values = images.float()  # Compiled for a CPU, the minimum of uint8 comes out wrong.
+    low, high = values.amin((2, 3), keepdim=True), values.amax((2, 3), keepdim=True)
     is_flat = low == high
     scale = 255 / (high - low).masked_fill(is_flat, 255)
     # The nudge keeps a whole number that was computed a hair too low from being truncated to the one below.
-    return _to_bytes((images - low.masked_fill(is_flat, 0)).float().mul_(scale).add_(1e-3))
+    return to_bytes(values.sub_(low.masked_fill(is_flat, 0)).mul_(scale).add_(1e-3))
 
 
 def equalize(images: Tensor, _: Tensor) -> Tensor:
@@ -69,7 +70,7 @@ def hue(images: Tensor, turns: Tensor) -> Tensor:
     # A channel is full within one sixth of its own hue (0, 2 or 4), and falls to the minimum over the next sixth.
     away = sixths - torch.arange(0, 6, 2, device=images.device).view(3, 1, 1)
     away -= (away / 6).round_().mul_(6)
-    return _to_bytes(value + 0.5 - away.abs_().sub_(1).clamp_(0, 1).mul_(chroma))
+    return to_bytes(value + 0.5 - away.abs_().sub_(1).clamp_(0, 1).mul_(chroma))
 
 
 def jitter(images: Tensor, changes: Tensor) -> Tensor:
@@ -95,12 +96,13 @@ def _luma(images: Tensor) -> Tensor:
 def _blend(base: Tensor, images: Tensor, factor: Tensor) -> Tensor:
     """`base` at factor 0 and `images` at factor 1."""
     base = base.float()
-    return _to_bytes(images.float().sub_(base).mul_(_per_image(factor)).add_(base))
+    return to_bytes(images.float().sub_(base).mul_(_per_image(factor)).add_(base))
 
 
 def _per_image(setting: Tensor) -> Tensor:
     return setting.view(-1, 1, 1, 1)
 
 
-def _to_bytes(values: Tensor) -> Tensor:
-    return values.clamp_(0, 255).to(torch.uint8)
+def to_bytes(values: Tensor) -> Tensor:
+    """Clamp floats in place, and truncate them. A CPU converts three times as fast by way of int16."""
+    return values.clamp_(0, 255).short().to(torch.uint8)

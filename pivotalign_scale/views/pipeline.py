@@ -21,6 +21,8 @@ class Views:
     `images` is uint8 [n, S, S, C], with each image in the top-left corner of its canvas, and `sizes` is int64 [n, 2],
     their heights and widths. Both are on the device. `draws` is float32 [n, self.draws] on the host, uniform in [0, 1),
     and the only source of randomness: a weak and a strong view made from the same draws share their crop.
+
+    `compile` is ignored on a CPU, where running each stage only on the images that drew it is several times faster.
     """
 
     def __init__(self, config: ViewsConfig, device: torch.device, compile: bool = False) -> None:
@@ -35,6 +37,7 @@ class Views:
             "operations": 2 * config.operations_per_view,
         }
         self.draws = sum(self._draws_per_stage.values())
+        compile = compile and device.type != "cpu"
         self._make_weak: Recipe = torch.compile(self._weak, dynamic=False) if compile else self._weak
         self._make_strong: Recipe = torch.compile(self._strong, dynamic=False) if compile else self._strong
 

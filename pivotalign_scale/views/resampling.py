@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from pivotalign_scale.views.colour import to_bytes
+
 
 def _triangle(distance: Tensor) -> Tensor:
     return (1 - distance).clamp(min=0)
@@ -51,4 +53,4 @@ def _mix_lines(images: Tensor, lines: Tensor, weights: Tensor) -> Tensor:
     total = next(terms)
     for term in terms:
         total += term
-    return total.add_(0.5).clamp_(0, 255).to(torch.uint8).view(count, -1, *line_shape)
+    return to_bytes(total.add_(0.5)).view(count, -1, *line_shape)

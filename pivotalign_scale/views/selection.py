@@ -23,5 +23,7 @@ def apply_where(
         return torch.where(chosen.view(-1, 1, 1, 1), stage(images, *settings), others)
     rows = chosen.nonzero().squeeze(1)
     if len(rows):
-        others.index_copy_(0, rows, stage(*(tensor.index_select(0, rows) for tensor in (images, *settings))))
+        changed = stage(*(tensor.index_select(0, rows) for tensor in (images, *settings)))
+        for row, image in zip(rows.tolist(), changed, strict=True):  # `index_copy_` would go byte by byte.
+            others[row] = image
     return others
