@@ -1,0 +1,123 @@
+"""The ranks of a job, and the few collectives that the rest of the package needs."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pivotalign_scale.config.schema import Precision
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.terminal import say
+
+T = TypeVar("T")
+DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Piece(NamedTuple):
+    """This rank's part of a tensor: the elements from `start` on, with the whole tensor flattened.
+
+    Every back end shards that way, so state in this form moves between back ends and rank counts.
+    """
+
+    tensor: Tensor
+    start: int = 0
+    replicated: bool = False
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The default is one process on the CPU. `join` connects to whatever a launcher started."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    on_node: int = 1
+    hosts: dist.ProcessGroup | None = None
+
+    @staticmethod
+    def join(timeout_s: float = 600) -> "Ranks":
+        device = torch.device("cpu")
+        if torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("true", "1"):
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            torch.cuda.set_device(device)
+        timeout = timedelta(seconds=timeout_s)
+        if "RANK" in os.environ and not dist.is_initialized():
+            dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout)
+        if not dist.is_initialized():
+            return Ranks(device=device)
+        hosts = dist.new_group(backend="gloo", timeout=timeout) if device.type == "cuda" else None
+        return Ranks(dist.get_rank(), dist.get_world_size(), device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), hosts)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def say(self, text: str) -> None:
+        if self.is_main:
+            say(text)
+
+    def share(self, count: int) -> slice:
+        """This rank's run of `count` things. The runs differ in length by one at most."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over ranks, made in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """Every rank's rows, in rank order."""
+        if self.size == 1:
+            return rows
+        everyone = rows.new_empty(self.size * len(rows), *rows.shape[1:])
+        dist.all_gather_into_tensor(everyone, rows.contiguous())
+        return everyone
+
+    def start_gather(self, rows: Tensor) -> Callable[[], Tensor]:
+        """`gather` in the background. Call the result to wait for it."""
+        if self.size == 1:
+            return lambda: rows
+        everyone = rows.new_empty(self.size * len(rows), *rows.shape[1:])
+        work = dist.all_gather_into_tensor(everyone, rows.contiguous(), async_op=True)
+
+        def wait() -> Tensor:
+            work.wait()
+            return everyone
+
+        return wait
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's Python value. It goes between hosts, so no GPU waits for it."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.hosts)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A barrier that also raises any rank's `UserError` on all of them. No collective may run inside."""
+        complaint = None
+        try:
+            yield
+        except UserError as error:
+            complaint = error
+        messages = [message for message in self.collect(complaint and str(complaint)) if message]
+        if messages:
+            raise complaint or UserError(messages[0])
+
+    def fastest_precision(self) -> Precision:
+        """Emulated bf16 is slower than fp32, so it is chosen only where the hardware has it."""
+        if self.device.type == "cuda":
+            return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        return "bf16" if all(self.collect(torch.cpu._is_avx512_bf16_supported())) else "fp32"
+
+    def decoding_workers(self) -> int:
+        """On CPU the network already uses every core."""
+        return 0 if self.device.type == "cpu" else min(16, max(1, len(os.sched_getaffinity(0)) // self.on_node - 1))

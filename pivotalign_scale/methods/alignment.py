@@ -1,0 +1,59 @@
+"""Distribution alignment: scale the predictions so that, over time, the classes get their shares."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pivotalign_scale.config import MethodConfig
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.methods.base import update_if
+
+
+class Aligned(NamedTuple):
+    probabilities: Tensor
+    prior: Tensor
+    history: Tensor
+    """The state to commit."""
+
+
+class Alignment(nn.Module):
+    history: Tensor
+    fixed_prior: Tensor
+
+    def __init__(self, config: MethodConfig, label_counts: np.ndarray, ranks: Ranks) -> None:
+        super().__init__()
+        self.config, self.ranks = config, ranks
+        # The decay that gives the same mean age as a plain window.
+        self.decay = 1 - 2 / (int(config.align_window) + 1)
+        self.register_buffer("history", torch.zeros(len(label_counts)))
+        self.register_buffer("fixed_prior", _shares(_fixed_prior(config, label_counts)))
+
+    def forward(self, logits: Tensor) -> Aligned:
+        probabilities = logits.softmax(1)
+        history = self.decay * self.history + self.ranks.sum(probabilities.sum(0))
+        running_mean = _shares(history).clamp_min(1e-8)
+        prior = _shares(running_mean.sqrt()) if self.config.class_prior == "auto" else self.fixed_prior
+        if self.config.align:
+            probabilities = _shares(probabilities * (prior / running_mean))
+        return Aligned(probabilities, prior, history)
+
+    def commit(self, aligned: Aligned, accepted: Tensor) -> None:
+        update_if(accepted, self.history, aligned.history)
+
+
+def _shares(weights: Tensor) -> Tensor:
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def _fixed_prior(config: MethodConfig, label_counts: np.ndarray) -> Tensor:
+    if isinstance(config.class_prior, list):
+        if len(config.class_prior) != len(label_counts):
+            raise UserError(
+                f"method.class_prior lists {len(config.class_prior)} shares, but the data has {len(label_counts)} "
+                "classes. Give one for each, in class order."
+            )
+        return torch.tensor(config.class_prior)
+    return torch.tensor(label_counts).float() if config.class_prior == "labelled" else torch.ones(len(label_counts))

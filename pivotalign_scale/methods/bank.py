@@ -1,0 +1,51 @@
+"""The memory bank: the rows of the last few steps, sharded across ranks."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.methods.base import Tensors, update_if
+
+
+class Bank(nn.Module):
+    """A rank keeps the rows of its own lanes, so pushing needs no communication.
+
+    Rows lie lane by lane, so the ranks' shards, end to end, are exactly what one process would hold.
+    """
+
+    def __init__(self, size: int, lanes: int, ratio: int, columns: Tensors, ranks: Ranks) -> None:
+        """`columns` gives each column's name, and an example of one row's entry for its shape and type."""
+        super().__init__()
+        self.ranks = ranks
+        self.slots = math.ceil(size / (lanes * (1 + ratio)))
+        for name, example in {**columns, "filled": torch.tensor(False)}.items():
+            self.register_buffer(name, example.new_zeros(lanes // ranks.size, self.slots, 1 + ratio, *example.shape))
+
+    def start_gather(self) -> Callable[[], Tensors]:
+        """Start fetching all ranks' rows. Call the result to wait for them."""
+        waits = {name: self.ranks.start_gather(column.flatten(0, 2)) for name, column in self.named_buffers()}
+        return lambda: {name: wait() for name, wait in waits.items()}
+
+    def own(self, gathered: Tensor) -> Tensor:
+        return gathered[self.ranks.share(len(gathered))]
+
+    def push(self, step: int, labelled: Tensors, unlabelled: Tensors, accepted: Tensor) -> None:
+        for name, column in self.named_buffers():
+            slot = column[:, step % self.slots]
+            if name == "filled":
+                slot |= accepted
+            else:
+                rows = torch.cat([labelled[name][:, None], unlabelled[name].unflatten(0, (len(slot), -1))], dim=1)
+                update_if(accepted, slot, rows.to(slot.dtype))
+
+
+def without_unfilled(bank: Tensors) -> Tensors:
+    """Zero the unfilled rows, so that whatever they hold stays out of the arithmetic."""
+    filled = bank["filled"]
+    return {
+        name: torch.where(filled.view(-1, *[1] * (column.ndim - 1)), column, column.new_zeros(()))
+        for name, column in bank.items()
+    }

@@ -1,0 +1,54 @@
+"""The unlabelled losses. Rows are weighted by their mask, never selected by it, so shapes stay fixed."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from pivotalign_scale.methods.assignment import LOG_ZERO
+
+
+def pseudo_label_loss(logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
+    """Averaged over all rows, confident or not. The targets are classes or probabilities."""
+    return (cross_entropy(logits, targets, reduction="none") * mask).mean()
+
+
+def pivot_loss(
+    embeddings: Tensor, pivots: Tensor, labels: Tensor, assignments: Tensor, mask: Tensor, temperature: float
+) -> Tensor:
+    """Cross-entropy of the softmax over all pivots against each confident row's assignment."""
+    classes, per_class, _ = pivots.shape
+    log_shares = (embeddings @ pivots.flatten(0, 1).T / temperature).log_softmax(1).view(-1, classes, per_class)
+    own = log_shares.gather(1, labels[:, None, None].expand(-1, 1, per_class))[:, 0]
+    return -((own * assignments).sum(1) * mask).mean()
+
+
+def pivot_sums(keys: Tensor, labels: Tensor, assignments: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """For each pivot, the sum of its bank rows, [classes, K, D], and their mass, [classes, K].
+
+    `assignments` must be zero for a row that is not confident.
+    """
+    zeros = keys.new_zeros(classes, keys.shape[1])
+    sums = torch.stack([zeros.index_add(0, labels, keys * share[:, None]) for share in assignments.unbind(1)], dim=1)
+    return sums, keys.new_zeros(classes, assignments.shape[1]).index_add_(0, labels, assignments)
+
+
+def mean_positive(
+    own_keys: Tensor, labels: Tensor, assignments: Tensor, mask: Tensor, sums: Tensor, masses: Tensor, beta: float
+) -> Tensor:
+    """Each image's keys averaged by their contrast weights: 1 for its own, `beta + (1 - beta) <a_i, a_j>` in its class.
+
+    The weight is linear in `a_j`, so `pivot_sums` stand in for the bank and no [images, bank] matrix is built.
+    """
+    weights = (beta + (1 - beta) * assignments) * mask[:, None]
+    total = own_keys + (weights[:, :, None] * sums.index_select(0, labels)).sum(1)
+    return total / (1 + (weights * masses.index_select(0, labels)).sum(1, keepdim=True))
+
+
+def contrastive_loss(
+    queries: Tensor, own_keys: Tensor, positives: Tensor, keys: Tensor, filled: Tensor, temperature: float
+) -> Tensor:
+    """Cross-entropy of the softmax over [own key, bank] against the contrast weights, given as `mean_positive`."""
+    queries = queries / temperature
+    hidden = torch.where(filled, 0, LOG_ZERO).to(keys.dtype)
+    bank = torch.addmm(hidden, queries.to(keys.dtype), keys.T).to(queries.dtype).logsumexp(1)
+    return (bank.logaddexp((queries * own_keys).sum(1)) - (queries * positives).sum(1)).mean()

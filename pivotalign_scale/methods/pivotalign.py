@@ -1,0 +1,127 @@
+"""PivotAlign (Yi et al., 2025), Algorithm 1. docs/method.md says which parts are our reconstruction."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pivotalign_scale.config import Config
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.methods.alignment import Aligned
+from pivotalign_scale.methods.assignment import assign, own_similarities, solve_potentials
+from pivotalign_scale.methods.bank import Bank, without_unfilled
+from pivotalign_scale.methods.base import Tensors, update_if
+from pivotalign_scale.methods.cluster_labels import class_kernel, cluster_labels, scale_columns
+from pivotalign_scale.methods.fixmatch import FixMatch
+from pivotalign_scale.methods.losses import contrastive_loss, mean_positive, pivot_loss, pivot_sums
+from pivotalign_scale.network import Outputs
+
+
+class Targets(NamedTuple):
+    labels: Tensor
+    mask: Tensor
+    aligned: Aligned
+    assignments: Tensor
+    positives: Tensor
+    weak: Outputs
+    bank: Tensors
+    scaling: Tensor
+    potentials: Tensor
+
+
+class PivotAlign(FixMatch):
+    # Both Sinkhorn problems change little in a step, so each starts from its last solution.
+    scaling: Tensor
+    potentials: Tensor
+
+    def __init__(self, config: Config, label_counts: np.ndarray, ranks: Ranks) -> None:
+        super().__init__(config, label_counts, ranks)
+        self.temperature = float(self.config.temperature)
+        columns = {
+            "embedding": torch.zeros(config.model.embedding),
+            "label": torch.tensor(0),
+            "confident": torch.tensor(False),
+        }
+        size, train = int(self.config.bank_size), config.train
+        self.bank = Bank(size, train.batch_size, train.unlabelled_ratio, columns, ranks)
+        self.register_buffer("scaling", torch.ones(self.classes))
+        self.register_buffer("potentials", torch.zeros(self.classes, config.model.pivots_per_class))
+
+    def start_gather(self) -> Callable[[], Tensors]:
+        return self.bank.start_gather()
+
+    def targets(self, weak: Outputs, bank: Tensors) -> Targets:
+        config, bank = self.config, without_unfilled(bank)
+        aligned = self.alignment(weak.logits)
+        clusters, scaling = self._cluster_labels(weak, bank, aligned.prior)
+        confidence, labels = (config.alpha * aligned.probabilities + (1 - config.alpha) * clusters).max(1)
+        mask = confidence >= self.threshold
+
+        affinity = self._affinity(weak.embedding, labels, weak.pivots)
+        bank_affinity = self._affinity(bank["embedding"], bank["label"], weak.pivots)
+        potentials = self._potentials(affinity, labels, mask, bank_affinity, bank)
+        assignments = assign(affinity, labels, potentials)
+        bank_assignments = assign(bank_affinity, bank["label"], potentials) * bank["confident"][:, None]
+
+        sums, masses = pivot_sums(bank["embedding"], bank["label"], bank_assignments, self.classes)
+        positives = mean_positive(weak.embedding, labels, assignments, mask, sums, masses, config.beta)
+        return Targets(labels, mask, aligned, assignments, positives, weak, bank, scaling, potentials)
+
+    def losses(self, outputs: dict[str, Outputs], labels: Tensor, targets: Targets, rows: slice) -> Tensors:
+        labelled, strong = outputs["labelled"], outputs["strong"]
+        # Labelled images count as confident rows. Without them, random pivots can keep every image unconfident.
+        affinity = self._affinity(labelled.embedding.detach(), labels, targets.weak.pivots)
+        loss_p = pivot_loss(
+            torch.cat([labelled.embedding, outputs.get("weak", strong).embedding]),
+            strong.pivots,
+            torch.cat([labels, targets.labels[rows]]),
+            torch.cat([assign(affinity, labels, targets.potentials), targets.assignments[rows]]),
+            torch.cat([torch.ones_like(labels, dtype=torch.bool), targets.mask[rows]]),
+            self.temperature,
+        )
+        loss_c = contrastive_loss(
+            strong.embedding,
+            targets.weak.embedding[rows],
+            targets.positives[rows],
+            targets.bank["embedding"],
+            targets.bank["filled"],
+            self.temperature,
+        )
+        return super().losses(outputs, labels, targets, rows) | {"loss_p": loss_p, "loss_c": loss_c}
+
+    def commit(self, step: int, targets: Targets, labelled: Tensor, labels: Tensor, accepted: Tensor) -> None:
+        super().commit(step, targets, labelled, labels, accepted)
+        update_if(accepted, self.scaling, targets.scaling)
+        update_if(accepted, self.potentials, targets.potentials)
+        self.bank.push(
+            step,
+            {"embedding": labelled, "label": labels, "confident": torch.ones_like(labels, dtype=torch.bool)},
+            {"embedding": targets.weak.embedding, "label": targets.labels, "confident": targets.mask},
+            accepted,
+        )
+
+    def _cluster_labels(self, weak: Outputs, bank: Tensors, prior: Tensor) -> tuple[Tensor, Tensor]:
+        """Algorithm 3, with each rank working on its own batch and bank rows."""
+        count = len(weak.embedding)
+        rows = torch.cat([weak.embedding, self.bank.own(bank["embedding"])])
+        present = torch.cat([bank["filled"].new_ones(count), self.bank.own(bank["filled"])])
+        kernel = class_kernel(rows, weak.pivots, self.temperature, self.config.cluster_power)
+        scaling = scale_columns(kernel, present, prior, self.scaling, self.config.sinkhorn_iterations, self.ranks)
+        return cluster_labels(kernel[:count], scaling), scaling
+
+    def _affinity(self, embeddings: Tensor, labels: Tensor, pivots: Tensor) -> Tensor:
+        return own_similarities(embeddings, labels, pivots) / self.config.epsilon
+
+    def _potentials(self, affinity: Tensor, labels: Tensor, mask: Tensor, bank_affinity: Tensor, bank: Tensors) -> Tensor:
+        """Algorithm 2, on every rank's batch rows and the whole bank."""
+        batch = self.ranks.gather(torch.column_stack([affinity, labels, mask]))
+        return solve_potentials(
+            torch.cat([batch[:, :-2], bank_affinity]),
+            torch.cat([batch[:, -2].long(), bank["label"]]),
+            torch.cat([batch[:, -1].bool(), bank["confident"]]),
+            self.potentials,
+            self.config.sinkhorn_iterations,
+            strict=self.config.assignment == "strict",
+        )

@@ -1,0 +1,122 @@
+"""Backbone, heads and pivots as one module."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import timm
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.network.spec import NetworkSpec
+
+
+class Outputs(NamedTuple):
+    logits: Tensor
+    """[images, classes]"""
+    embedding: Tensor
+    """[images, D], of unit length."""
+    pivots: Tensor
+    """[classes, K, D], of unit length. Sharded parameters are whole only inside `forward`, so it returns them."""
+
+    def detach(self) -> "Outputs":
+        return Outputs(*(tensor.detach() for tensor in self))
+
+
+class FrozenNeck(nn.Module):
+    """The one hidden layer that learns on top of a frozen backbone."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, features: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(features))
+        self.register_buffer("spread", torch.ones(1))
+        self.hidden = nn.Linear(features, width)
+
+    def standardise_for(self, features: Tensor) -> None:
+        """Backbones differ a hundredfold in scale; one learning rate has to suit them all."""
+        self.centre.copy_(features.mean(0))
+        self.spread.copy_((features - self.centre).std().clamp_min(1e-6))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.hidden((features - self.centre) / self.spread).relu()
+
+
+class Network(nn.Module):
+    """Takes images as 0 to 255, [n, 1 or 3, size, size], or a frozen backbone's features, [n, F]."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, spec: NetworkSpec, pretrained: bool | str = False, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.spec = spec
+        self.compute_dtype = dtype
+        mean, std = (torch.tensor(x).view(-1, 1, 1) for x in (spec.preprocessing.mean, spec.preprocessing.std))
+        self.register_buffer("scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("shift", -mean / std, persistent=False)
+
+        self.backbone = _create_backbone(spec, pretrained)
+        self.feature_count = features = self._count_features()
+        self.neck = FrozenNeck(features, spec.frozen_width) if spec.frozen_width else nn.Identity()
+        width = spec.frozen_width or features
+        self.classifier = nn.Linear(width, len(spec.classes))
+        self.projector: nn.Module = nn.Identity()
+        if spec.embedding:
+            self.projector = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, spec.embedding))
+        pivots = normalize(torch.randn(len(spec.classes), spec.pivots_per_class, spec.embedding or width), dim=-1)
+        self.pivots = nn.Parameter(pivots) if spec.pivots_per_class else None
+
+    def features(self, images: Tensor) -> Tensor:
+        pixels = torch.addcmul(self.shift, images.float(), self.scale).contiguous(memory_format=torch.channels_last)
+        with self._autocast(images):
+            return self.backbone(pixels)
+
+    def forward(self, inputs: Tensor) -> Outputs:
+        features = inputs.float() if inputs.ndim == 2 else self.features(inputs)
+        with self._autocast(inputs):
+            hidden = self.neck(features)
+            projected = self.projector(hidden)
+        embedding = normalize(projected.float(), dim=1)
+        no_pivots = embedding.new_zeros(len(self.spec.classes), 0, embedding.shape[1])
+        pivots = no_pivots if self.pivots is None else normalize(self.pivots, dim=-1)
+        return Outputs(self.classifier(hidden.float()), embedding, pivots)
+
+    def statistics(self) -> dict[str, Tensor]:
+        """The buffers that training may change, such as BatchNorm's. Each rank has its own."""
+        saved = self.state_dict().keys()
+        return {name: buffer for name, buffer in self.named_buffers() if name in saved and buffer.is_floating_point()}
+
+    def _autocast(self, inputs: Tensor) -> torch.autocast:
+        # Here, not in the back ends: their own mixed precision casts the weights, which breaks BatchNorm.
+        mixed = self.compute_dtype != torch.float32
+        return torch.autocast(inputs.device.type, self.compute_dtype if mixed else None, enabled=mixed)
+
+    @torch.no_grad()
+    def _count_features(self) -> int:
+        """By a trial, which also finds an input size that the backbone cannot take before training does."""
+        size = self.spec.preprocessing.size
+        try:
+            count = self.backbone.eval()(torch.zeros(1, 3, size, size)).shape[1]
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(f"{self.spec.backbone} cannot take views.size={size}: {error}") from error
+        self.backbone.train()
+        return count
+
+
+def _create_backbone(spec: NetworkSpec, pretrained: bool | str) -> nn.Module:
+    if isinstance(pretrained, str) and not Path(pretrained).is_file():
+        raise UserError(f"model.pretrained: there is no file '{pretrained}'. Give true, false or a weights file.")
+    overlay = {"file": pretrained, "custom_load": pretrained.endswith(".npz")} if isinstance(pretrained, str) else None
+    try:
+        return timm.create_model(
+            spec.backbone, pretrained=bool(pretrained), pretrained_cfg_overlay=overlay, num_classes=0, **spec.options
+        )
+    except Exception as error:  # timm, the hub and the file readers each raise their own kinds
+        raise UserError(
+            f"timm could not build {spec.backbone} with model.pretrained={pretrained} and {spec.options}: {error}\n"
+            "Check model.options and model.drop_path; without a network, give model.pretrained a weights file."
+        ) from error

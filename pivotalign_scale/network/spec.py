@@ -1,0 +1,75 @@
+"""All that it takes to rebuild a run's network and prepare its input, without the run's data."""
+
+import difflib
+from typing import Any, Literal
+
+import timm
+from pydantic import BaseModel
+
+from pivotalign_scale.config import Config
+from pivotalign_scale.errors import UserError
+
+
+class Preprocessing(BaseModel, frozen=True):
+    """Evaluation's input: the central square of `crop` times the short side, resized to `size`, then normalised."""
+
+    size: int
+    crop: float
+    interpolation: Literal["bilinear", "bicubic"]
+    channels: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class NetworkSpec(BaseModel, frozen=True):
+    classes: list[str]
+    preprocessing: Preprocessing
+    backbone: str
+    options: dict[str, Any]
+    """Arguments for `timm.create_model`."""
+    frozen_width: int
+    """Width of the layer between a frozen backbone and the heads; 0 if the backbone trains."""
+    embedding: int
+    """0 for a method with no projector, whose embedding is the normalised features."""
+    pivots_per_class: int
+    """0 for a method with no pivots."""
+
+
+def describe(config: Config, classes: list[str], channels: int) -> NetworkSpec:
+    model, views, method = config.model, config.views, config.method.name
+    settings = _timm_settings(model.backbone)
+    size = settings.input_size[-1] if views.size == "auto" else views.size
+    options: dict[str, Any] = {"img_size": size} if settings.fixed_input_size else {}
+    if model.drop_path:
+        options["drop_path_rate"] = model.drop_path
+    return NetworkSpec(
+        classes=classes,
+        preprocessing=Preprocessing(
+            size=size,
+            crop=views.eval_crop,
+            interpolation=views.interpolation,
+            channels=channels,
+            mean=settings.mean,
+            std=settings.std,
+        ),
+        backbone=model.backbone,
+        options=options | model.options,
+        frozen_width=model.frozen_width if model.freeze else 0,
+        embedding=model.embedding if method in ("pivotalign", "comatch") else 0,
+        pivots_per_class=model.pivots_per_class if method == "pivotalign" else 0,
+    )
+
+
+def _timm_settings(backbone: str) -> timm.models.PretrainedCfg:
+    source, name = timm.models.parse_model_name(backbone)
+    if source:
+        load = timm.models.load_model_config_from_hf if source == "hf-hub" else timm.models._hub.load_model_config_from_path
+        return timm.models._builder.resolve_pretrained_cfg(name, load(name)[0])
+    if not timm.is_model(name):
+        close = difflib.get_close_matches(name, timm.list_models(), n=3)
+        raise UserError(f"model.backbone: timm has no model '{name}'. The closest are: {', '.join(close) or 'none'}.")
+    try:
+        return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError as error:
+        tags = timm.list_pretrained(name.partition(".")[0] + ".*")
+        raise UserError(f"model.backbone: {error} Use one of: {', '.join(tags)}.") from error

@@ -1,0 +1,200 @@
+"""The method's numerics, against the literal pseudo-code in float64 and against POT."""
+
+import numpy as np
+import ot
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import cross_entropy, normalize
+
+from benchmarks import literal
+from pivotalign_scale.config.defaults import follow_data
+from pivotalign_scale.config.recipes import validate
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.methods import create_method
+from pivotalign_scale.methods.assignment import assign, own_similarities, solve_potentials
+from pivotalign_scale.methods.cluster_labels import class_kernel, cluster_labels, scale_columns
+from pivotalign_scale.network import Outputs
+
+quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
+YES = torch.tensor(True)
+
+
+def unit(*shape, dtype=torch.float64):
+    return normalize(torch.randn(*shape, dtype=dtype), dim=-1)
+
+
+def make_method(classes, batch=4, ratio=3, embedding=8, **method):
+    config = validate(
+        {
+            "method": {"class_prior": "uniform", **method},
+            "model": {"embedding": embedding},
+            "train": {"batch_size": batch, "unlabelled_ratio": ratio},
+        }
+    )
+    return create_method(follow_data(config, classes=classes, pool=4096, labelled=classes), np.ones(classes), Ranks())
+
+
+def random_outputs(classes, batch=4, ratio=3, sharpness=10.0, dtype=torch.float32):
+    pivots = unit(classes, 3, 8, dtype=dtype).requires_grad_()
+
+    def view(count):
+        logits = sharpness * torch.randn(count, classes, dtype=dtype)
+        return Outputs(logits.requires_grad_(), unit(count, 8, dtype=dtype).requires_grad_(), pivots)
+
+    outputs = {"labelled": view(batch), "strong": view(batch * ratio), "second_strong": view(batch * ratio)}
+    return outputs, view(batch * ratio).detach(), torch.randint(classes, (batch,))
+
+
+def take_step(method, step, outputs, weak, labels, accepted=YES):
+    targets = method.targets(weak, method.start_gather()())
+    losses = method.losses(outputs, labels, targets, slice(None))
+    if accepted is not None:
+        method.commit(step, targets, outputs["labelled"].embedding.detach(), labels, accepted)
+    return targets, losses
+
+
+def our_assignment(z, labels, confident, pivots, epsilon, iterations, strict=False):
+    affinity = own_similarities(z, labels, pivots) / epsilon
+    start = pivots.new_zeros(pivots.shape[:2])
+    return assign(affinity, labels, solve_potentials(affinity, labels, confident, start, iterations, strict=strict))
+
+
+@quick
+@given(st.integers(0, 10**6), st.integers(1, 12), st.integers(1, 4), st.integers(1, 20), st.booleans())
+def test_algorithm_2_equals_the_dense_form(seed, classes, per_class, iterations, strict):
+    torch.manual_seed(seed)
+    z, labels, pivots = unit(30, 8), torch.randint(classes, (30,)), unit(classes, per_class, 8)
+    confident = torch.rand(30) < 0.5
+    ours = our_assignment(z, labels, confident, pivots, 0.05, iterations, strict)[confident]
+    dense = literal.pivot_assignment(z[confident], labels[confident], pivots, 0.05, iterations, strict)
+    torch.testing.assert_close(ours, dense, atol=1e-10, rtol=0)
+
+
+@quick
+@given(st.integers(0, 10**6), st.integers(2, 12), st.sampled_from([1.0, 5.0]), st.integers(1, 20))
+def test_algorithm_3_equals_the_dense_form(seed, classes, power, iterations):
+    torch.manual_seed(seed)
+    z, pivots, prior = unit(40, 8), unit(classes, 3, 8), torch.rand(classes).double().softmax(0)
+    present = torch.arange(40) < 30
+    kernel = class_kernel(z, pivots, 0.2, power)
+    ours = cluster_labels(kernel[:10], scale_columns(kernel, present, prior, torch.ones_like(prior), iterations, Ranks()))
+    dense = literal.cluster_labels(z[:10], z[10:30], pivots, prior, 0.2, power, iterations)
+    torch.testing.assert_close(ours, dense, atol=1e-10, rtol=0)
+
+
+def test_converged_plans_equal_pots():
+    torch.manual_seed(0)
+    z, labels, pivots = unit(200, 8), torch.randint(4, (200,)), unit(5, 3, 8)
+    affinity, row_mass, column_mass, label_mask = literal.transport_problem(z, labels, pivots)
+    plan = ot.sinkhorn(row_mass, column_mass, -affinity, 0.2, numItermax=10_000, stopThr=1e-14)
+    ours = our_assignment(z, labels, torch.ones(200, dtype=torch.bool), pivots, 0.2, 1000)
+    torch.testing.assert_close(ours, literal.own_class_shares(plan, label_mask), atol=1e-8, rtol=0)
+
+    kernel, prior = class_kernel(z, pivots, 0.2), torch.arange(1, 6).double() / 15
+    plan = ot.sinkhorn(torch.ones(200).double() / 200, prior, -kernel.log(), 1.0, stopThr=1e-14)
+    ours = cluster_labels(kernel, scale_columns(kernel, torch.ones(200), prior, prior, 300, Ranks()))
+    torch.testing.assert_close(ours, 200 * plan, atol=1e-8, rtol=0)
+
+
+@pytest.mark.parametrize("assignment", ["printed", "strict"])
+def test_the_whole_step_and_its_gradients_equal_the_dense_form(assignment):
+    torch.manual_seed(0)
+    method = make_method(5, bank_size=48, threshold=0.7, assignment=assignment, sinkhorn_iterations=5).double()
+    for step in range(4):
+        take_step(method, step, *random_outputs(5, dtype=torch.float64))
+    method.scaling.fill_(1)
+    method.potentials.zero_()
+    outputs, weak, labels = random_outputs(5, dtype=torch.float64)
+    strong = outputs["strong"]
+    weak = weak._replace(pivots=strong.pivots.detach())
+    targets, losses = take_step(method, 4, outputs, weak, labels, accepted=None)
+    aligned = targets.aligned
+    dense = literal.unlabelled_losses(
+        aligned.probabilities, weak.embedding, strong.embedding, strong.pivots, targets.bank, aligned.prior, method.config
+    )
+
+    assert 0 < targets.mask.sum() < len(targets.mask)
+    assert torch.equal(targets.mask, dense["mask"]) and torch.equal(targets.labels, dense["labels"])
+    torch.testing.assert_close(losses["loss_c"], dense["loss_c"])
+    torch.testing.assert_close(losses["loss_u"], (cross_entropy(strong.logits, dense["labels"], reduction="none") * dense["mask"]).mean())
+    for ours, theirs in [(losses["loss_c"], dense["loss_c"]), (losses["loss_p"], dense["loss_p_rows"].sum() / 16)]:
+        torch.testing.assert_close(*(torch.autograd.grad(loss, strong.embedding)[0] for loss in (ours, theirs)))
+
+
+@pytest.mark.parametrize("name", ["pivotalign", "comatch", "fixmatch"])
+@pytest.mark.parametrize("sharpness", [0.0, 1000.0])
+@pytest.mark.parametrize("extreme", [{}, {"epsilon": 0.001, "temperature": 0.01, "cluster_power": 1000}])
+def test_empty_classes_and_no_confident_rows_give_finite_losses(name, sharpness, extreme):
+    torch.manual_seed(0)
+    method = make_method(100, name=name, bank_size=64, **extreme)
+    for step in range(6):
+        outputs, weak, labels = random_outputs(100, sharpness=sharpness)
+        targets, losses = take_step(method, step, outputs, weak, labels)
+        method.total(losses).backward()
+        assert sharpness or not targets.mask.any()
+        gradients = [tensor.grad for output in outputs.values() for tensor in output if tensor.grad is not None]
+        assert all(tensor.isfinite().all() for tensor in [*losses.values(), *gradients, *method.buffers()])
+
+
+@pytest.mark.parametrize("name", ["pivotalign", "comatch"])
+def test_garbage_in_unfilled_bank_rows_changes_nothing(name):
+    results = []
+    for garbage in (False, True):
+        torch.manual_seed(0)
+        method = make_method(5, name=name, bank_size=64, threshold=0.5)
+        for column_name, column in method.bank.named_buffers():
+            if garbage and column_name != "filled":
+                column.fill_(torch.nan if column.is_floating_point() else 99)
+        results.append([take_step(method, step, *random_outputs(5))[1] for step in range(3)])
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["pivotalign", "comatch", "fixmatch"])
+def test_only_an_accepted_commit_changes_state(name):
+    torch.manual_seed(0)
+    method = make_method(5, name=name)
+    take_step(method, 0, *random_outputs(5))
+    before = {key: value.clone() for key, value in method.state_dict().items()}
+    take_step(method, 1, *random_outputs(5, sharpness=torch.nan), accepted=~YES)
+    torch.testing.assert_close(dict(method.state_dict()), before, atol=0, rtol=0)
+    take_step(method, 1, *random_outputs(5))
+    assert not torch.equal(method.alignment.history, before["alignment.history"])
+
+
+@pytest.mark.parametrize("classes", [10, 100, 1000])
+def test_samples_become_confident_from_random_pivots(classes):
+    """A linear network on well-separated classes, with the default threshold and temperature."""
+    torch.manual_seed(0)
+    method = make_method(classes, batch=64, ratio=1, embedding=32, bank_size=256)
+    centres = 8 * unit(classes, 32, dtype=torch.float32)
+    classifier, projector = torch.nn.Linear(32, classes), torch.nn.Linear(32, 32)
+    pivots = unit(classes, 3, 32, dtype=torch.float32).requires_grad_()
+    optimizer = torch.optim.Adam([*classifier.parameters(), *projector.parameters(), pivots], lr=0.03)
+
+    def network(labels):
+        inputs = centres[labels] + 0.3 * torch.randn(len(labels), 32)
+        return Outputs(classifier(inputs), normalize(projector(inputs)), normalize(pivots, dim=-1))
+
+    rates = []
+    for step in range(150):
+        labels, hidden = torch.randint(classes, (2, 64))
+        outputs = {"labelled": network(labels), "strong": network(hidden)}
+        targets, losses = take_step(method, step, outputs, network(hidden).detach(), labels)
+        optimizer.zero_grad()
+        method.total(losses).backward()
+        optimizer.step()
+        rates.append((targets.mask & (targets.labels == hidden)).float().mean())
+    assert rates[0] == 0
+    assert np.mean(rates[-10:]) > 0.8
+
+
+def test_alignment_pulls_biased_predictions_to_the_prior():
+    torch.manual_seed(0)
+    alignment = make_method(2, class_prior=[3, 1]).alignment
+    aligned = alignment(torch.tensor([[0.0, 2.0]]).expand(64, 2))
+    torch.testing.assert_close(aligned.probabilities[0], torch.tensor([0.75, 0.25]))
+    with pytest.raises(UserError, match="lists 3 shares, but the data has 2"):
+        make_method(2, class_prior=[1, 1, 1])
