@@ -1,0 +1,174 @@
+"""Which images of the pool are labelled, and with what."""
+
+import difflib
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.shards import Dataset, LabelTable, read_label_table
+from pivotalign_scale.shards.manifest import UNLABELLED, checksum, name_bytes
+from pivotalign_scale.shards.matching import match_rows, respell, sorted_classes
+from pivotalign_scale.shards.tables import Row
+
+SUBSET_STREAM, HOLDOUT_STREAM = 0, 1
+
+
+@dataclass(frozen=True)
+class LabelChoice:
+    ids: np.ndarray
+    """The labelled images' places in the pool, sorted."""
+    labels: np.ndarray
+    holdout_ids: np.ndarray
+    """Images set aside for scoring. They are not among `ids`."""
+    holdout_labels: np.ndarray
+    digest: str
+    """A hash of the labelled images' base names and class names, whatever their order or layout."""
+    classes: list[str]
+    """The set's classes, then any that a label table adds."""
+
+
+def choose_labels(dataset: Dataset, spec: str, seed: int, holdout: float = 0.0) -> LabelChoice:
+    """Resolve `data.labels` and `data.holdout`."""
+    names = dataset.pool.names()
+    labels, classes = _resolve(dataset, spec.strip(), names, np.random.default_rng([seed, SUBSET_STREAM]))
+    counts = _class_counts(labels, classes)
+    if not counts.all():
+        empty = [name for name, count in zip(classes, counts, strict=True) if not count]
+        raise UserError(
+            f"With data.labels={spec}, {len(empty)} of {len(classes)} classes have no labelled image: "
+            f"{', '.join(empty[:10])}. Label at least one image of each."
+        )
+    if len(classes) < 2:
+        raise UserError(f"With data.labels={spec}, training has only the classes {classes}. It needs at least two.")
+
+    held = _draw(labels, _holdout_quotas(counts, holdout), np.random.default_rng([seed, HOLDOUT_STREAM]))
+    holdout_ids = np.flatnonzero(held != UNLABELLED)
+    ids = np.flatnonzero((labels != UNLABELLED) & (held == UNLABELLED))
+    pairs = zip(ids.tolist(), labels[ids].tolist(), strict=True)
+    lines = sorted(f"{names[i].rpartition('/')[2]}\t{classes[label]}" for i, label in pairs)
+    digest = checksum(name_bytes("\n".join(lines)))
+    return LabelChoice(ids, labels[ids], holdout_ids, labels[holdout_ids], digest, classes)
+
+
+def _resolve(dataset: Dataset, spec: str, names: list[str], rng: np.random.Generator) -> tuple[np.ndarray, list[str]]:
+    """A class or UNLABELLED for every pool image, and the classes."""
+    known, classes = dataset.pool.labels, dataset.classes
+    counts = _class_counts(known, classes)
+    form = re.fullmatch(r"all|(?P<total>\d+)|(?P<percent>\d*\.?\d+) ?%|fold(?P<fold>\d+)", spec, re.IGNORECASE)
+    if not form:
+        return _from_table(dataset, _read_table(spec), names)
+    if not counts.any():
+        raise UserError(f"{dataset.root} has no labelled images. Set data.labels to a CSV of path and label.")
+    if form["total"]:
+        return _draw(known, _equal_quotas(counts, int(form["total"]), rng), rng), classes
+    if form["percent"]:
+        if not 0 < float(form["percent"]) <= 100:
+            raise UserError(f"data.labels={spec}: a share must be above 0% and at most 100%.")
+        return _draw(known, _proportional_quotas(counts, float(form["percent"]) / 100).clip(1, counts), rng), classes
+    if form["fold"]:
+        if int(form["fold"]) >= len(dataset.folds):
+            raise UserError(f"data.labels={spec}: {dataset.root} has no such fold. STL-10 has fold0 to fold9.")
+        fold = set(dataset.folds[int(form["fold"])])
+        return np.where([name in fold for name in names], known, UNLABELLED), classes
+    return known, classes
+
+
+def _class_counts(labels: np.ndarray, classes: list[str]) -> np.ndarray:
+    return np.bincount(labels[labels != UNLABELLED], minlength=len(classes))
+
+
+def _equal_quotas(counts: np.ndarray, total: int, rng: np.random.Generator) -> np.ndarray:
+    """Deal `total` to the classes in turn, passing over those that have run out."""
+    if not len(counts) <= total <= counts.sum():
+        raise UserError(
+            f"data.labels={total}: the total must lie between {len(counts):,} (one a class) "
+            f"and {counts.sum():,} (every labelled image in the set)."
+        )
+    owners = np.repeat(np.arange(len(counts)), counts)
+    turns = _place_in_class(owners, counts) * len(counts) + rng.permutation(len(counts))[owners]
+    return np.bincount(owners[np.argpartition(turns, total - 1)[:total]], minlength=len(counts))
+
+
+def _proportional_quotas(counts: np.ndarray, share: float) -> np.ndarray:
+    """Each class's share, rounded so that the sum is the share of the whole."""
+    return np.diff(np.round(np.cumsum(counts) * share).astype(np.int64), prepend=0)
+
+
+def _holdout_quotas(counts: np.ndarray, share: float) -> np.ndarray:
+    quotas = np.minimum(_proportional_quotas(counts, share), counts - 1)  # every class keeps an image to train on
+    if share and not quotas.any():
+        raise UserError(
+            f"data.holdout={share} of {counts.sum():,} labelled images sets none aside, as each class must keep one. "
+            "Raise the share, label more images, or set data.holdout=0."
+        )
+    return quotas
+
+
+def _place_in_class(sorted_labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return np.arange(len(sorted_labels)) - (np.cumsum(counts) - counts)[sorted_labels]
+
+
+def _draw(labels: np.ndarray, quotas: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Keep the labels of `quotas[c]` random images of each class c. A larger quota only adds to a smaller one."""
+    drawn = np.full_like(labels, UNLABELLED)
+    if quotas.any():
+        shuffled = rng.permutation(np.flatnonzero(labels != UNLABELLED))
+        ids = shuffled[np.argsort(labels[shuffled], kind="stable")]
+        kept = ids[_place_in_class(labels[ids], np.bincount(labels[ids])) < quotas[labels[ids]]]
+        drawn[kept] = labels[kept]
+    return drawn
+
+
+def _read_table(spec: str) -> LabelTable:
+    file = Path(spec).expanduser()
+    if not file.is_file():
+        raise UserError(
+            f"data.labels={spec} is not a file. Give `all`, a total such as 40, a share such as 10%, "
+            "a fold such as fold0, or the path of a list of names or a CSV of path and label."
+        )
+    return read_label_table(file)
+
+
+def _from_table(dataset: Dataset, table: LabelTable, names: list[str]) -> tuple[np.ndarray, list[str]]:
+    # A standard list may name an image that `prepare` left out, as a duplicate for example. That is not a typo.
+    left_out = sorted(set(dataset.left_out).difference(names)) if dataset.left_out else []
+    rows = {i: row for i, row in match_rows(table, names + left_out).items() if i < len(names)}
+    known = dataset.pool.labels
+    labels = np.full_like(known, UNLABELLED)
+    if not rows:
+        raise UserError(f"{table.file} labels no image of the pool. Fill in its label column.")
+    if not table.has_labels:
+        for i, row in rows.items():
+            if known[i] == UNLABELLED:
+                raise table.error(row, f"the set has no label for {row.path}. Add a column named label.")
+            labels[i] = known[i]
+        return labels, dataset.classes
+
+    spelling = respell((row.label for row in rows.values()), dataset.classes)
+    rows = {i: row._replace(label=spelling[row.label]) for i, row in rows.items()}
+    classes = dataset.classes + _new_classes(dataset, table, rows)
+    numbers = {name: number for number, name in enumerate(classes)}
+    labels[list(rows)] = [numbers[row.label] for row in rows.values()]
+    return labels, classes
+
+
+def _new_classes(dataset: Dataset, table: LabelTable, rows: dict[int, Row]) -> list[str]:
+    """The labels that the set does not have. A typing mistake must not quietly become a class."""
+    existing = set(dataset.classes)
+    new = {i: row for i, row in rows.items() if row.label not in existing}
+    uses = Counter(row.label for row in new.values())
+    on_unlabelled = {row.label for i, row in new.items() if dataset.pool.labels[i] == UNLABELLED}
+    for row in {row.label: row for row in reversed(new.values())}.values():
+        similar = difflib.get_close_matches(row.label, dataset.classes, n=1, cutoff=0.65)
+        if row.label not in on_unlabelled or (similar and uses[row.label] == 1):
+            hint = f"Did you mean {similar[0]!r}?" if similar else f"It has {', '.join(dataset.classes[:10])}."
+            raise table.error(
+                row,
+                f"the set has no class {row.label!r}. {hint} "
+                "To add a class, give it to at least two images that have no label in the set.",
+            )
+    return sorted_classes(uses)

@@ -1,0 +1,91 @@
+"""Version 1 of a prepared set: tar shards, and for each split an index and a list of names, tied by a manifest."""
+
+import hashlib
+import json
+import zlib
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
+from pivotalign_scale.errors import UserError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+BLOCK_IMAGES = 64
+UNLABELLED = -1
+# One row an image, in shard order. `offset` and `length` locate the encoded image in its tar.
+INDEX_ROW = np.dtype([("offset", "<u8"), ("length", "<u4"), ("crc", "<u4"), ("label", "<i4")])
+
+
+class Shard(BaseModel):
+    path: str
+    """Relative to the set, or an absolute path or URL for a shard that another tool made."""
+    size: int
+    images: int
+
+
+class Sidecar(BaseModel):
+    """An index or a list of names. It is named after its content, so an update never overwrites one in use."""
+
+    path: str
+    size: int
+    checksum: str = Field(pattern="^[0-9a-f]+$")
+
+
+class SplitManifest(BaseModel):
+    shards: list[Shard]
+    index: Sidecar
+    names: Sidecar
+    block_images: int = Field(ge=1, le=BLOCK_IMAGES)
+
+
+class Manifest(BaseModel):
+    """Written last, so a set that has one is whole."""
+
+    format: int = FORMAT
+    fingerprint: str = Field(pattern="^[0-9a-f]+$")
+    classes: list[str]
+    channels: int
+    max_side: int
+    pool: SplitManifest
+    evaluation: SplitManifest | None
+    folds: list[list[str]]
+    """STL-10's official labelled subsets, as image names."""
+    skipped: dict[str, str]
+    """Images that could not be used, with the reason."""
+    duplicates: dict[str, str]
+    """Training images, each with the evaluation image that it equals."""
+    sources: dict[str, str]
+    """What was prepared, with a checksum of its state at the time."""
+
+
+def parse_manifest(data: bytes, root: str) -> Manifest:
+    try:
+        fields = json.loads(data)
+        if isinstance(fields["format"], int) and fields["format"] != FORMAT:
+            raise UserError(
+                f"{root} is in format {fields['format']}, and this version reads format {FORMAT}. "
+                "Upgrade pivotalign-scale, or prepare the set again in a new folder."
+            )
+        return Manifest.model_validate(fields)
+    except (ValueError, KeyError, TypeError, ValidationError) as error:
+        raise UserError(
+            f"{root}/{MANIFEST} is damaged, or is not from `pivotalign prepare`. Prepare the set in a new folder."
+        ) from error
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def name_bytes(text: str) -> bytes:
+    """UTF-8 that also carries file names which are not valid UTF-8."""
+    return text.encode(errors="surrogateescape")
+
+
+def pack_names(names: list[str]) -> bytes:
+    return zlib.compress(name_bytes("\0".join(names)), 1)
+
+
+def unpack_names(data: bytes) -> list[str]:
+    return zlib.decompress(data).decode(errors="surrogateescape").split("\0")

@@ -1,0 +1,111 @@
+"""Matching the names and labels that a person wrote to the images and classes of a set."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from pivotalign_scale.shards.files import IMAGE_SUFFIXES
+from pivotalign_scale.shards.tables import LabelTable, Row
+
+EXTENSIONS = {suffix[1:] for suffix in IMAGE_SUFFIXES}
+WHOLE_NUMBER = re.compile(r"0*(\d+)([.,]0+)?")
+
+
+def _fold(text: str) -> str:
+    """Without what Windows and macOS change: letter case, the slash, and how accents are composed."""
+    return unicodedata.normalize("NFC", text).casefold().replace("\\", "/")
+
+
+def _stem(folded_path: str) -> str:
+    base = folded_path[folded_path.rfind("/") + 1 :]
+    stem, _, extension = base.rpartition(".")
+    return stem if extension in EXTENSIONS else base
+
+
+def label_key(label: str) -> str:
+    """Equal for spellings of one label: `Cat` and `cat`, or `07`, `7` and `7.0`."""
+    number = WHOLE_NUMBER.fullmatch(label)
+    return number[1] if number else " ".join(_fold(label).split())
+
+
+def sorted_classes(labels: Iterable[str]) -> list[str]:
+    distinct = sorted(set(labels))
+    return sorted(distinct, key=int) if all(label.isdecimal() for label in distinct) else distinct
+
+
+def respell(labels: Iterable[str], classes: Sequence[str] = ()) -> dict[str, str]:
+    """Map each label to the class that it spells or, failing that, to its own first spelling."""
+    exact, by_key = set(classes), {label_key(name): name for name in classes}
+    return {
+        label: label if label in exact else by_key.setdefault(label_key(label), _without_decimals(label))
+        for label in dict.fromkeys(labels)
+    }
+
+
+def _without_decimals(label: str) -> str:
+    number = WHOLE_NUMBER.fullmatch(label)
+    return label[: number.end(1)] if number else label
+
+
+def match_rows(table: LabelTable, names: Sequence[str]) -> dict[int, Row]:
+    """The row for each image that the table lists, by position in `names`. Rows with an empty label are left out."""
+    rows = [row for row in table.rows if row.label or not table.has_labels]
+    stems = [_stem(_fold(row.path)) for row in rows]
+    wanted = set(stems)
+    candidates = defaultdict(list)
+    for position, name in enumerate(names):
+        if (stem := _stem(_fold(name))) in wanted:
+            candidates[stem].append(position)
+
+    matched: dict[int, Row] = {}
+    groups = {stem: _SameStem(positions, names) for stem, positions in candidates.items()}
+    for row, stem in zip(rows, stems, strict=True):
+        found = groups[stem].find(row.path) if stem in groups else []
+        if not found:
+            hint = "If this line is a header, name the columns path and label." if row is table.rows[0] else ""
+            raise table.error(row, f"no image is called {row.path!r} (names look like {names[0]!r}). {hint}".strip())
+        if len(found) > 1:
+            raise table.error(row, f"{row.path!r} could be {names[found[0]]} or {names[found[1]]}. Give its folder.")
+        first = matched.setdefault(found[0], row)
+        if first is not row and label_key(first.label) != label_key(row.label):
+            raise table.error(
+                row, f"{row.path} is labelled {row.label!r} here and {first.label!r} on line {first.line}. Keep one."
+            )
+    return matched
+
+
+def _folders(path: str) -> tuple[str, ...]:
+    return tuple(part for part in _fold(path).split("/")[:-1] if part not in ("", ".", ".."))
+
+
+class _SameStem:
+    """Images whose base names agree. A path picks among them by its folders, either being the tail of the other."""
+
+    __slots__ = ("by_folders", "by_tail", "names", "positions")
+
+    def __init__(self, positions: list[int], names: Sequence[str]) -> None:
+        self.positions, self.names = positions, names
+        self.by_folders: dict[tuple[str, ...], list[int]] = {}
+        self.by_tail: dict[tuple[str, ...], list[int]] = {}
+
+    def find(self, path: str) -> list[int]:
+        folders = _folders(path)
+        found = self._in_folders(folders) if folders else self.positions
+        if len(found) > 1:  # a.jpg beside a.png or A.jpg
+            for spell in str, _fold:
+                if same := [i for i in found if f"/{spell(self.names[i])}".endswith(f"/{spell(path)}")]:
+                    return [i for i in same if spell(self.names[i]) == spell(path)] or same
+        return found
+
+    def _in_folders(self, folders: tuple[str, ...]) -> list[int]:
+        if not self.by_folders:
+            for position in self.positions:
+                own = _folders(self.names[position])
+                self.by_folders.setdefault(own, []).append(position)
+                for start in range(len(own)):
+                    self.by_tail.setdefault(own[start:], []).append(position)
+        if folders in self.by_tail:
+            return self.by_folders.get(folders) or self.by_tail[folders]
+        tails = (folders[start:] for start in range(1, len(folders) + 1))
+        return next((self.by_folders[tail] for tail in tails if tail in self.by_folders), [])

@@ -1,0 +1,173 @@
+"""A prepared set, opened for random access."""
+
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.shards.cache import Cache
+from pivotalign_scale.shards.manifest import (
+    INDEX_ROW,
+    MANIFEST,
+    Sidecar,
+    SplitManifest,
+    checksum,
+    parse_manifest,
+    unpack_names,
+)
+from pivotalign_scale.shards.remote import fetch, is_url
+from pivotalign_scale.shards.storage import LocalShards, RemoteShards, Span, check_size, damaged
+
+DEFAULT_CACHE = Path("~/.cache/pivotalign")
+
+
+def locate(root: str, path: str) -> str:
+    return path if is_url(path) or path.startswith("/") else f"{root}/{path}"
+
+
+def _read_whole(location: str) -> bytes:
+    return fetch(location) if is_url(location) else Path(location).read_bytes()
+
+
+class Split:
+    """The pool or the evaluation set. Safe to fork; a pickled copy leaves the arrays behind and loads its own."""
+
+    def __init__(self, root: str, manifest: SplitManifest, cache: Cache) -> None:
+        self._root, self._manifest, self._cache = root, manifest, cache
+        self._locations = [locate(root, shard.path) for shard in manifest.shards]
+        self._first_images = np.cumsum([0, *(shard.images for shard in manifest.shards)])
+        self._local = LocalShards()
+        # Cache entries are named by content, so a set that is replaced at its URL never meets stale bytes.
+        keys = {location: f"{manifest.index.checksum}-{number}" for number, location in enumerate(self._locations)}
+        self._remote = RemoteShards(cache, keys)
+
+    def __len__(self) -> int:
+        return int(self._first_images[-1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_index", "labels", "blocks")}
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """Each image's class, or -1."""
+        return self._index["label"].astype(np.int64)
+
+    @cached_property
+    def blocks(self) -> np.ndarray:
+        """Each image's storage block: a run of neighbours in one shard, which is read as one."""
+        place_in_shard = np.concatenate([np.arange(shard.images) for shard in self._manifest.shards])
+        return np.cumsum(place_in_shard % self._manifest.block_images == 0) - 1
+
+    def names(self) -> list[str]:
+        """Each image's path in the source. Not kept, since a million of them take 100 MB."""
+        return unpack_names(self._sidecar(self._manifest.names))
+
+    def read(self, i: int, scattered: bool = False) -> bytes:
+        """Image i, encoded. `scattered` says that its neighbours are not wanted, and that it will be again."""
+        offset, length, crc, _ = self._index[i].item()
+        shard = int(self._first_images.searchsorted(i, "right")) - 1
+        image, block = Span(self._locations[shard], offset, offset + length), self._block_around(i, shard)
+        if is_url(image.location):
+            for _attempt in range(2):  # the cached copy may be the damaged one
+                data = self._remote.read(image, block, scattered, lambda: self._blocks_of(shard))
+                if zlib.crc32(data) == crc:
+                    return data
+                self._remote.forget(image, block)
+        elif zlib.crc32(data := self._local.read(image, None if scattered else block)) == crc:
+            return data
+        raise UserError(
+            f"{image.location} has changed since it was prepared: the image at byte {offset:,} fails its checksum. "
+            "Restore the shard, or run `pivotalign prepare` again to mend the set."
+        )
+
+    def check(self) -> None:
+        """Name a missing or cut file now, not hours into a run. Remote shards are checked as they are read."""
+        if len(self._index) != len(self):
+            raise damaged(locate(self._root, MANIFEST), "does not agree with its index")
+        for location, shard in zip(self._locations, self._manifest.shards, strict=True):
+            if not is_url(location):
+                check_size(location, shard.size)
+
+    @cached_property
+    def _index(self) -> np.ndarray:
+        return np.frombuffer(self._sidecar(self._manifest.index), INDEX_ROW)
+
+    def _sidecar(self, sidecar: Sidecar) -> bytes:
+        location = locate(self._root, sidecar.path)
+
+        def load() -> bytes:
+            try:
+                data = _read_whole(location)
+            except OSError as error:
+                raise damaged(location, "is missing") from error
+            if checksum(data) != sidecar.checksum:
+                raise damaged(location, "is truncated or changed")
+            return data
+
+        if not is_url(location):
+            return load()
+        data = self._cache.read_or_fetch("sidecars", sidecar.checksum, 0, sidecar.size, load)
+        return data if checksum(data) == sidecar.checksum else load()
+
+    def _block_around(self, i: int, shard: int) -> Span:
+        shard_start, shard_end = self._first_images[shard : shard + 2].tolist()
+        first = i - (i - shard_start) % self._manifest.block_images
+        last_offset, last_length, *_ = self._index[min(first + self._manifest.block_images, shard_end) - 1].item()
+        return Span(self._locations[shard], self._index[first].item()[0], last_offset + last_length)
+
+    def _blocks_of(self, shard: int) -> list[Span]:
+        start, end = self._first_images[shard : shard + 2]
+        return [self._block_around(i, shard) for i in range(start, end, self._manifest.block_images)]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    root: str
+    classes: list[str]
+    pool: Split
+    """Every training image, labelled or not."""
+    evaluation: Split | None
+    fingerprint: str
+    """A hash of the content, the same wherever the set lies."""
+    channels: int
+    """1 if every image is grey, else 3."""
+    max_side: int
+    """The longest side of any pool image."""
+    folds: list[list[str]]
+    left_out: list[str]
+    """Source images that may be absent from the pool: unusable ones, and duplicates of evaluation images."""
+
+
+def open_dataset(root: str | Path, cache_dir: Path = DEFAULT_CACHE, cache_gb: float = 20) -> Dataset:
+    """Open what `pivotalign prepare` wrote, at a path or URL."""
+    root = str(root).removeprefix("file://")
+    root = root.rstrip("/") if is_url(root) else str(Path(root).expanduser().absolute())
+    try:
+        manifest = parse_manifest(_read_whole(f"{root}/{MANIFEST}"), root)
+    except PermissionError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    except OSError as error:
+        raise UserError(
+            f"There is no prepared set at {root}: it has no {MANIFEST}. "
+            "Make one, or finish an interrupted one, with `pivotalign prepare SOURCE OUT`, and set data.root to OUT."
+        ) from error
+    cache = Cache(Path(cache_dir).expanduser() / "shards", int(cache_gb * 1e9))
+    pool = Split(root, manifest.pool, cache)
+    evaluation = Split(root, manifest.evaluation, cache) if manifest.evaluation else None
+    for split in filter(None, (pool, evaluation)):
+        split.check()
+    return Dataset(
+        root=root,
+        classes=manifest.classes,
+        pool=pool,
+        evaluation=evaluation,
+        fingerprint=manifest.fingerprint,
+        channels=manifest.channels,
+        max_side=manifest.max_side,
+        folds=manifest.folds,
+        left_out=[*manifest.skipped, *manifest.duplicates],
+    )

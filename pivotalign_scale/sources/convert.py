@@ -1,0 +1,72 @@
+"""From a source image to the bytes that a shard holds."""
+
+import hashlib
+import io
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from pivotalign_scale.shards.images import GREY_MODES, BadImage, clean, decode_plain_jpeg, read_header
+from pivotalign_scale.sources.contents import Blob
+
+LONG_SIDE_RATIO = 1.5
+JPEG_QUALITY = 90
+EXTENSIONS = {"JPEG": "jpg", "PNG": "png"}
+
+
+class Stored(NamedTuple):
+    data: bytes
+    extension: str
+    digest: int
+    """Of the pixels, so that one picture in two file formats is found as a duplicate."""
+    side: int
+    grey: bool
+
+
+def digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8])
+
+
+def convert_all(images: list[Blob | np.ndarray], size: int) -> list[Stored | str]:
+    """Each image as it is stored, or the reason why it cannot be."""
+    results: list[Stored | str] = []
+    for image in images:
+        try:
+            if isinstance(image, Blob):
+                results.append(_convert_file(image.read(), size))
+            else:
+                results.append(_encode(Image.fromarray(image), "PNG"))
+        except BadImage as error:
+            results.append(str(error))
+        except OSError as error:
+            results.append(f"cannot be read: {error.strerror}")
+    return results
+
+
+def _convert_file(data: bytes, size: int) -> Stored:
+    if (pixels := decode_plain_jpeg(data, None, size)) is not None:
+        return _describe(data, "JPEG", pixels)
+    original = read_header(data)
+    short, long = sorted(original.size)
+    max_side = round(size * min(long / short, LONG_SIDE_RATIO))
+    image = clean(original, 1 if original.mode in GREY_MODES else 3, max_side)
+    if long > max_side:
+        return _encode(image, "JPEG")
+    if image is original and original.format in EXTENSIONS:
+        return _describe(data, original.format, np.asarray(image))
+    return _encode(image, "PNG")
+
+
+def _encode(image: Image.Image, file_format: str) -> Stored:
+    image.info.clear()  # colour profiles and comments can outweigh the pixels
+    buffer = io.BytesIO()
+    image.save(buffer, file_format, quality=JPEG_QUALITY, compress_level=1)
+    return _describe(buffer.getvalue(), file_format, np.asarray(image))
+
+
+def _describe(data: bytes, file_format: str, pixels: np.ndarray) -> Stored:
+    height, width = pixels.shape[:2]
+    grey = pixels.size == height * width
+    rgb = pixels.repeat(3) if grey else pixels
+    return Stored(data, EXTENSIONS[file_format], digest(b"%d " % width + rgb.tobytes()), max(height, width), grey)

@@ -1,0 +1,130 @@
+"""Finding SOURCE, and recognising its layout."""
+
+import glob
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.shards.files import is_image, walk
+from pivotalign_scale.shards.manifest import name_bytes
+from pivotalign_scale.shards.remote import is_url
+from pivotalign_scale.sources import cifar, digits, downloads, folders, idx, imagenet, parquet, stl10
+from pivotalign_scale.sources.archives import unpack_official_archive
+from pivotalign_scale.sources.contents import Blob, Contents, Files, split_by_name
+from pivotalign_scale.sources.foreign import ForeignShards
+from pivotalign_scale.sources.options import Options
+
+NAMES = ("digits", *downloads.NAMES)
+ARCHIVE_SUFFIXES = (".zip", ".gz", ".tgz", ".xz", ".bz2", ".7z", ".rar", ".zst")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """A built-in name, an absolute path or a URL."""
+    files: Files
+    shards: ForeignShards | None = None
+
+    def state(self) -> str:
+        """Changes when a file is added, removed or modified."""
+        state = hashlib.sha256()
+        for name, blob in self.files.items():
+            state.update(name_bytes(f"{name} {blob.length} {blob.version}\n"))
+        return state.hexdigest()
+
+
+def find_source(text: str, out: Path, options: Options) -> Source:
+    """List what SOURCE holds, without reading any of it."""
+    path = Path(text).expanduser().resolve()
+    if text.lower() in NAMES and (not path.exists() or path == out.resolve()):
+        return Source(text.lower(), {})
+    if path.is_relative_to(out.resolve()):
+        raise UserError(f"{text} is, or is inside, OUT. Give another folder as OUT.")
+    if not path.exists():
+        if not is_url(text) and not set(text) & set("{*?"):
+            raise UserError(f"{text} does not exist. Give a folder, a file, shards, or one of {', '.join(NAMES)}.")
+        return _shard_source(text if is_url(text) else str(path), _expand(text), [], options)
+
+    if path.is_dir():
+        files = _list(walk(path, exclude=out))
+    else:
+        together = imagenet.companions(path) or [path]
+        files = _list((file.name, file) for file in together)
+    tars = [name for name in files if name.lower().endswith(".tar")]
+    if tars and not imagenet.has_tars(files) and not any(map(is_image, files)):
+        pool, validation, test = ([files[name].path for name in names] for names in split_by_name(tars))
+        if not pool:  # nothing to set them against, so their names say nothing
+            pool, validation, test = validation + test, [], []
+        return _shard_source(str(path), pool, validation or test, options)
+    if options.eval_shards:
+        raise UserError(f"--eval-shards goes with a SOURCE of WebDataset shards, and {text} has none.")
+    return Source(str(path), files)
+
+
+def read_source(source: Source, scratch: Path, options: Options) -> Contents | ForeignShards:
+    if source.shards:
+        return source.shards
+    if source.name == "digits":
+        return digits.read()
+    files = _list(walk(downloads.download(source.name, scratch))) if source.name in NAMES else source.files
+    if imagenet.has_tars(files):
+        return imagenet.read_tars(files, options)
+    if contents := _read_packed(files, scratch, options):
+        return contents
+    if any(map(is_image, files)):
+        return folders.read(files, Path(source.name))
+    unpacked = unpack_official_archive(files, scratch)
+    if unpacked and (contents := _read_packed(_list(walk(unpacked)), scratch, options)):
+        return contents
+    if archive := next((name for name in files if name.lower().endswith(ARCHIVE_SUFFIXES)), None):
+        raise UserError(f"{files[archive].path} is compressed. Unpack it, and give the folder as SOURCE.")
+    raise UserError(
+        f"Found no images in {source.name}. SOURCE is a folder of images, WebDataset shards, Parquet files, "
+        "or the official files of ImageNet, STL-10, CIFAR or MNIST."
+    )
+
+
+def _read_packed(files: Files, scratch: Path, options: Options) -> Contents | None:
+    return stl10.read(files) or cifar.read(files) or idx.read(files) or parquet.read(files, scratch, options)
+
+
+def _list(entries: Iterable[tuple[str, os.DirEntry[str] | Path]]) -> Files:
+    files = {}
+    for name, entry in entries:
+        try:
+            status = entry.stat()
+            files[name] = Blob(os.fspath(entry), 0, status.st_size, status.st_mtime_ns)
+        except OSError:  # a broken link, which is reported when it is read
+            files[name] = Blob(os.fspath(entry), 0, 0, 0)
+    return files
+
+
+def _expand(pattern: str) -> list[str]:
+    """The shards that a folder, or a pattern with braces or (for local files) wildcards, stands for."""
+    try:
+        parts = list(braceexpand(pattern))
+    except UnbalancedBracesError as error:
+        raise UserError(f"The braces in {pattern} do not pair up. Write it like train-{{000..127}}.tar.") from error
+    if is_url(pattern):
+        return parts
+    locations = []
+    for path in (Path(part).expanduser().absolute() for part in parts):
+        wildcard = f"{glob.escape(str(path))}/*.tar" if path.is_dir() else str(path)
+        matches = [str(path)] if path.is_file() else sorted(glob.glob(wildcard))  # noqa: PTH207
+        if not matches:
+            raise UserError(f"The shard {path} is missing. Restore it, or correct the pattern.")
+        locations += matches
+    return locations
+
+
+def _shard_source(name: str, pool: list[str], evaluation: list[str], options: Options) -> Source:
+    if options.eval_shards:
+        evaluation = _expand(options.eval_shards)
+    pool = [location for location in dict.fromkeys(pool) if location not in set(evaluation)]
+    files = _list((location, Path(location)) for location in pool + evaluation if not is_url(location))
+    return Source(name, files, ForeignShards(pool, evaluation))
