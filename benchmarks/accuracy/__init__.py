@@ -1,0 +1,1 @@
+"""Methods by seeds by tasks: python -m benchmarks.accuracy --help"""

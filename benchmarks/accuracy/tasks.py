@@ -1,0 +1,129 @@
+"""The tasks, cut from CIFAR-10, Tiny ImageNet and Fashion-MNIST.
+
+Each has two evaluation sets. `tune` holds training images that are kept out of the pool; `test` is the set's own.
+"""
+
+import random
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+
+from pivotalign_scale.config import load_config
+from pivotalign_scale.distributed import DTYPES, Ranks
+from pivotalign_scale.engine.job import Job
+from pivotalign_scale.loading.feature_cache import FeatureCache
+from pivotalign_scale.network import Network
+from pivotalign_scale.run_folder import write_atomically
+from pivotalign_scale.sources import prepare
+
+CIFAR = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+PAIRS = ["airplane+ship", "automobile+truck", "bird+frog", "cat+dog", "deer+horse"]
+UNSEEN = ["frog", "horse", "ship", "truck"]
+# Images a class in the pool, in `tune` and in `test`.
+COUNTS = {"cifar10": (1000, 200, 500), "tiny": (200, 50, 50)}
+
+
+@dataclass(frozen=True)
+class Task:
+    title: str
+    source: str
+    recipe: str
+    overrides: tuple[str, ...]
+    seeds: int = 10
+    share: Callable[[str], float] = lambda _: 1.0
+    """How much of a class is kept."""
+    relabel: Callable[[str], str | None] = lambda name: name
+    """A class's new name, or None if it is only in the pool, without labels."""
+
+
+TASKS = {
+    "A": Task("Fashion-MNIST, 40 labels", "fashion", "fashion_mnist_40", (), seeds=3),
+    "B": Task("CIFAR-10, 40 labels", "cifar10", "frozen", ("data.labels=40",)),
+    "C": Task(
+        "B, 20:1 long tail", "cifar10", "frozen", ("data.labels=40",), share=lambda name: 20 ** (-CIFAR.index(name) / 9)
+    ),
+    "D": Task("Tiny ImageNet, 40 classes, 160 labels", "tiny", "frozen", ("data.labels=160",)),
+    "E": Task(
+        "B, 4 classes only in the pool",
+        "cifar10",
+        "frozen",
+        ("data.labels=24",),
+        relabel=lambda name: None if name in UNSEEN else name,
+    ),
+    "F": Task(
+        "B, merged into 5 classes of 2",
+        "cifar10",
+        "frozen",
+        ("data.labels=40", "model.pivots_per_class=2"),
+        relabel=lambda name: next(pair for pair in PAIRS if name in pair.split("+")),
+    ),
+    "digits": Task("Digits, 20 labels", "digits", "digits", (), seeds=3),
+}
+
+
+class TaskData:
+    """Prepares a task's shards on first use, under `out`. `sources` are the folders of the original sets."""
+
+    def __init__(self, sources: dict[str, str], out: Path) -> None:
+        self.sources, self.out = sources, out
+
+    def overrides(self, name: str, split: str) -> list[str]:
+        task = TASKS[name]
+        if task.recipe != "frozen":
+            prepare(self.sources[task.source], self.out / task.source)
+            return [f"data.root={self.out / task.source}", *(["data.holdout=0.15"] if split == "tune" else [])]
+        settings = self._prepared(f"{name}-{split}", task, (split,))
+        whole = self._prepared(task.source, Task("", task.source, "frozen", ()), ("tune", "test"))
+        _share_features(whole, settings)
+        return [*settings, *task.overrides]
+
+    def _prepared(self, name: str, task: Task, scored: tuple[str, ...]) -> list[str]:
+        root, loose = self.out / name, self.out / f"{name}-files"
+        if not (root / "manifest.json").exists():
+            for original, split, files in self._images(task.source):
+                label = task.relabel(original)
+                if split == "pool" or (label and split in scored):
+                    folder = loose / (f"{'train' if split == 'pool' else 'test'}/{label}" if label else "unlabelled")
+                    folder.mkdir(parents=True, exist_ok=True)
+                    for file in files[: round(task.share(original) * len(files))]:
+                        shutil.copy(file, folder / f"{original}_{split}_{file.name}")
+            prepare(str(loose), root)
+            shutil.rmtree(loose)
+        return [f"data.root={root}", f"data.cache_dir={self.out / 'cache'}"]
+
+    def _images(self, source: str) -> Iterator[tuple[str, str, list[Path]]]:
+        root, (pool, tune, test) = Path(self.sources[source]), COUNTS[source]
+        for folder in sorted((root / "train").iterdir()):
+            train = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
+            random.Random(0).shuffle(train)
+            if source == "tiny":
+                rows = map(str.split, (root / "val/val_annotations.txt").read_text().splitlines())
+                held = [root / "val/images" / row[0] for row in rows if row[1] == folder.name]
+            else:
+                held = sorted((root / "test" / folder.name).iterdir())
+            yield folder.name, "pool", train[:pool]
+            yield folder.name, "tune", train[pool : pool + tune]
+            yield folder.name, "test", held[:test]
+
+
+def feature_cache(overrides: list[str]) -> FeatureCache:
+    job = Job(load_config("frozen", overrides), Ranks.join())
+    network = Network(job.spec, job.config.model.pretrained, DTYPES[job.config.train.precision])
+    return FeatureCache(job.config, job.dataset, network, job.ranks)
+
+
+def _share_features(whole: list[str], task: list[str]) -> None:
+    """The tasks regroup the same images, so their caches are filled from the whole set's, by file name."""
+    target = feature_cache(task)
+    if all(path.exists() for path in target.files("evaluation", len(target.dataset.evaluation))):
+        return
+    donor = feature_cache(whole)
+    for name, features in (("pool", donor.pool()), ("evaluation", donor.evaluation(donor.dataset.evaluation))):
+        places = {Path(path).name: place for place, path in enumerate(getattr(donor.dataset, name).names())}
+        rows = torch.tensor([places[Path(path).name] for path in getattr(target.dataset, name).names()])
+        for path, ids in target.files(name, len(rows)).items():
+            write_atomically(path, save({"features": features[rows[ids.start : ids.stop]]}))

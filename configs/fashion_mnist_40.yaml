@@ -1,0 +1,7 @@
+# Fashion-MNIST from 40 labels, in minutes on a laptop. Results: docs/results.md.
+#   pivotalign prepare fashion-mnist && pivotalign train --config fashion_mnist_40
+data: {root: data/fashion-mnist, labels: 40}
+views: {crop: padded}
+model: {backbone: small_cnn}
+method: {class_prior: uniform}
+train: {steps: 3000, batch_size: 32, unlabelled_ratio: 4, log_every: 100}

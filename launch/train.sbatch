@@ -1,0 +1,65 @@
+#!/usr/bin/env bash
+# sbatch --nodes 4 launch/train.sbatch configs/imagenet_10pct.yaml [key=value ...]
+# sbatch --nodes 4 launch/train.sbatch --check configs/imagenet_10pct.yaml [key=value ...]
+#
+# Submit from an activated environment, in a folder that every node can see. One rank starts for each GPU, or one a
+# node if there is none; RANKS_PER_NODE overrides that. Before the time limit, and on pre-emption, the job saves and
+# requeues itself.
+#SBATCH --job-name=pivotalign
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@300
+set -uo pipefail
+
+command=train
+if [[ ${1:-} == --check ]]; then
+    command=check
+    shift
+fi
+: "${1:?Give a recipe, as in: sbatch launch/train.sbatch configs/imagenet_10pct.yaml}"
+
+ranks=$((SLURM_JOB_NUM_NODES * ${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}))
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+launch=(
+    --num_machines "$SLURM_JOB_NUM_NODES" --num_processes "$ranks" --dynamo_backend no
+    --main_process_ip "$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')"
+    --main_process_port "$((20000 + SLURM_JOB_ID % 10000))"
+)
+# On CPU too: without this flag Accelerate starts one process a node, and does not connect them.
+((ranks > 1)) && launch+=(--multi_gpu)
+
+# Accelerate dies of USR1 instead of passing it on, so the ranks watch for a file.
+export PIVOTALIGN_STOP_FILE="$PWD/.pivotalign-stop-$SLURM_JOB_ID"
+rm -f "$PIVOTALIGN_STOP_FILE"
+requeue=false
+stop_and_requeue() {
+    requeue=true
+    touch "$PIVOTALIGN_STOP_FILE"
+}
+# TERM also comes from scancel, and a cancelled job must stay cancelled.
+stop_or_requeue() {
+    touch "$PIVOTALIGN_STOP_FILE"
+    scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]' && requeue=true
+}
+trap stop_and_requeue USR1
+trap stop_or_requeue TERM
+
+# The node's rank must expand inside its own task. The arguments pass through as they are, unexpanded.
+srun --kill-on-bad-exit --cpus-per-task "${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" \
+    bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
+    "${launch[@]}" --module pivotalign_scale "$command" --config "$@" &
+step=$!
+
+# A trapped signal ends `wait` early.
+while kill -0 "$step" 2>/dev/null; do wait "$step"; done
+wait "$step"
+status=$?
+rm -f "$PIVOTALIGN_STOP_FILE"
+
+if $requeue && [[ $command == train ]]; then
+    echo "Requeueing job $SLURM_JOB_ID."
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

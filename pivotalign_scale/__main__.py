@@ -1,0 +1,3 @@
+from pivotalign_scale.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""Every rank holds the whole model. One process is the same thing without the wrapper."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from pivotalign_scale.config import OptimizerConfig
+from pivotalign_scale.distributed import Piece
+from pivotalign_scale.engine.backends.base import Backend
+from pivotalign_scale.engine.optimizer import create_optimizer
+from pivotalign_scale.network import Network
+
+
+class Ddp(Backend):
+    sharded = False
+
+    def prepare(self, network: Network, config: OptimizerConfig) -> None:
+        # Each rank keeps its own BatchNorm statistics, as under the other back ends.
+        options = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
+        self.accelerator = Accelerator(
+            cpu=self.ranks.device.type == "cpu", mixed_precision="no", kwargs_handlers=[options]
+        )
+        # Only here: FSDP2 and DeepSpeed refuse channels-last weights, and make do with channels-last inputs.
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = self.accelerator.prepare(network)
+        self.require(self.ranks.size == 1 or isinstance(self.model, DistributedDataParallel), "DDP")
+        self.optimizer = create_optimizer(network, config, fused=True)
+        self.holders = dict(network.named_parameters())
+
+    def piece(self, name: str, like_holder: Tensor) -> Piece:
+        return Piece(like_holder, replicated=True)
+
+    def micro_batch(self, last: bool) -> AbstractContextManager:
+        return self.model.no_sync() if isinstance(self.model, DistributedDataParallel) and not last else nullcontext()
+
+    def gradients(self) -> list[Tensor]:
+        return [holder.grad for holder in self.holders.values() if holder.grad is not None]
+
+    def step(self, accepted: Tensor) -> None:
+        # A fused optimizer reads this flag on the device, as it does under GradScaler, so the host need not wait.
+        self.optimizer.found_inf = (~accepted).float()  # type: ignore[attr-defined]
+        self.optimizer.step()
+        self.optimizer.zero_grad()

@@ -1,0 +1,111 @@
+"""DeepSpeed ZeRO. It flattens each parameter group into one vector, and gives each rank's optimizer a run of it."""
+
+import os
+import sys
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DeepSpeedPlugin
+from torch import Tensor
+
+from pivotalign_scale.config import OptimizerConfig
+from pivotalign_scale.distributed import Piece
+from pivotalign_scale.engine.backends.base import Backend
+from pivotalign_scale.engine.optimizer import create_optimizer
+from pivotalign_scale.errors import import_extra
+from pivotalign_scale.network import Network
+
+
+class Zero(Backend):
+    stage: int
+    model: Any
+
+    def prepare(self, network: Network, config: OptimizerConfig) -> None:
+        os.environ["DS_ACCELERATOR"] = self.ranks.device.type
+        # DeepSpeed looks for ninja on the PATH, which lacks an environment that was not activated.
+        os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+        for module in ("deepspeed", "transformers"):
+            import_extra(module, "deepspeed")
+        settings = {
+            "train_micro_batch_size_per_gpu": 1,  # Required, but used only in DeepSpeed's own logs.
+            "gradient_clipping": 0.0,  # It would default to 1. The step clips, in one way for every back end.
+            "zero_optimization": {"stage": self.stage, "reduce_bucket_size": min(sum(self.sizes.values()), 2**26)},
+        }
+        plugin = DeepSpeedPlugin(hf_ds_config=settings, zero3_init_flag=False)
+        self.accelerator = Accelerator(mixed_precision="no", deepspeed_plugin=plugin)
+        self.optimizer = create_optimizer(network, config, fused=True)
+        self.model, _ = self.accelerator.prepare(network, self.optimizer)
+        self.require(getattr(self.model, "zero_optimization_stage", int)() == self.stage, f"ZeRO-{self.stage}")
+        self.holders, self._runs = {}, {}
+        for name, parameter in network.named_parameters():
+            self.holders[name], *self._runs[name] = self._locate(parameter)
+
+    @abstractmethod
+    def _locate(self, parameter: Any) -> tuple[Tensor, int, int, int]:
+        """This rank's part of a parameter: its holder, where it starts there and in the parameter, and its length."""
+
+    def piece(self, name: str, like_holder: Tensor) -> Piece:
+        in_holder, in_parameter, length = self._runs[name]
+        return Piece(like_holder.narrow(0, in_holder, length), in_parameter)
+
+    @contextmanager
+    def micro_batch(self, last: bool) -> Iterator[None]:
+        self.model.set_gradient_accumulation_boundary(last)
+        yield
+
+    def backward(self, loss: Tensor) -> None:
+        # Accelerate's backward would also take the step, before the gradient has been checked.
+        self.model.backward(loss)
+
+    def gradients(self) -> list[Tensor]:
+        return [part for group in self.model.optimizer.averaged_gradients.values() for part in group]
+
+    def step(self, accepted: Tensor) -> None:
+        if not accepted:
+            # DeepSpeed's only way to drop a step and clean up after it is to find a non-finite gradient.
+            torch._foreach_add_(self.gradients(), torch.nan)
+        self.model.step()
+
+
+class Zero1(Zero):
+    stage = 1
+
+    def _locate(self, parameter: Any) -> tuple[Tensor, int, int, int]:
+        zero = self.model.optimizer
+        group = next(index for index, members in enumerate(zero.bit16_groups) if any(parameter is p for p in members))
+        holder, mapping = zero.single_partition_of_fp32_groups[group], parameter._hp_mapping
+        if mapping is None:
+            return holder, 0, 0, 0
+        there, here = mapping.hp_fragment_address, mapping.lp_fragment_address
+        return holder, there.start, here.start, here.numel
+
+    def publish_weights(self) -> None:
+        self.model.optimizer.update_lp_params()
+
+
+class Zero2(Zero1):
+    stage = 2
+
+
+class Zero3(Zero):
+    stage = 3
+
+    def _locate(self, parameter: Any) -> tuple[Tensor, int, int, int]:
+        zero = self.model.optimizer
+        group, in_holder, padded = zero.grad_position[zero.get_param_id(parameter)]
+        start = self.ranks.rank * padded
+        return (
+            zero.fp32_partitioned_groups_flat[group],
+            in_holder,
+            start,
+            max(0, min(padded, parameter.ds_numel - start)),
+        )
+
+    def publish_weights(self) -> None:
+        zero = self.model.optimizer
+        for group in range(len(zero.fp32_partitioned_groups_flat)):
+            zero._reassign_or_swap_out_partitioned_parameters(group)

@@ -1,0 +1,116 @@
+"""A rehearsal of a job on the user's own cluster: collectives, storage, a few steps, a save and a resume."""
+
+import gc
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pivotalign_scale.config import Config
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.engine.job import Job, Session
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.hardware import peak_memory_gb, tune_for
+from pivotalign_scale.run_folder import Checkpoints
+
+WARM_UP_STEPS = 3
+MOST_TIMED_STEPS = 50
+SECONDS_OF_STEPS = 20
+SECONDS_OF_READING = 3
+
+
+def check(config: Config) -> dict[str, float]:
+    """Prints and returns its figures. It writes only beside `run_dir`, and removes what it wrote."""
+    ranks = Ranks.join(config.train.timeout_s)
+    tune_for(ranks.device)
+    job = Job(config, ranks)
+    train = job.config.train
+    ranks.say(f"Ranks: {ranks.size} x {ranks.device.type}, {train.backend}, {train.precision}")
+    figures = {"all_reduce_gb_per_s": _collectives(ranks), "storage_mb_per_s": _storage(job)}
+    ranks.say(
+        f"Collectives: right" + (f", {figures['all_reduce_gb_per_s']:.2f} GB/s all-reduce" if ranks.size > 1 else "")
+    )
+    ranks.say(f"Storage: {figures['storage_mb_per_s']:,.0f} MB/s on the slowest rank, with one reader")
+
+    scratch = Path(f"{Path(config.run_dir).expanduser()}.check-{ranks.collect(uuid.uuid4().hex[:8])[0]}")
+    try:
+        figures |= _rehearse(job, Checkpoints(scratch, ranks))
+    finally:
+        if ranks.is_main:
+            shutil.rmtree(scratch, ignore_errors=True)
+    seconds = int(train.steps) * (figures["step_s"] + figures["save_s"] / train.checkpoint_every)
+    figures["hours"] = seconds / 3600
+    ranks.say(f"Peak memory: {figures['peak_memory_gb']:.2f} GB a rank")
+    ranks.say(f"Projected: {figures['hours']:,.2f} hours for {train.steps:,} steps, without evaluations")
+    return figures
+
+
+def _rehearse(job: Job, checkpoints: Checkpoints) -> dict[str, float]:
+    ranks, session = job.ranks, Session(job)
+    batches = session.feed.batches(range(WARM_UP_STEPS + MOST_TIMED_STEPS))
+    accepted: list[torch.Tensor] = []
+
+    def take_steps(count: int) -> None:
+        for _ in range(count):
+            step = min(len(accepted), int(job.config.train.steps) - 1)
+            accepted.append(session.trainer.step(step, next(batches)).accepted)
+
+    take_steps(WARM_UP_STEPS - 1)
+    count = max(1, min(MOST_TIMED_STEPS, int(SECONDS_OF_STEPS / _timed(ranks, lambda: take_steps(1)))))
+    waited = session.feed.waited_s
+    step_s = _timed(ranks, lambda: take_steps(count)) / count
+    data_wait = max(ranks.collect(session.feed.waited_s - waited)) / (count * step_s)
+    batches.close()
+    if not any(accepted):
+        raise UserError("No step had a finite loss. Check optimizer.lr, train.precision and the model's weights.")
+    ranks.say(
+        f"Steps: {step_s * 1000:,.0f} ms, {session.views_per_step / step_s:,.0f} views/s, data wait {data_wait:.0%}"
+    )
+
+    save_s = _timed(ranks, lambda: checkpoints.save(len(accepted), session.trainer.state(), keep=1))
+    figures = {"step_s": step_s, "save_s": save_s, "peak_memory_gb": max(ranks.collect(peak_memory_gb(ranks.device)))}
+    saved = {name: piece.tensor.to("cpu", copy=True) for name, piece in session.trainer.state().items()}
+    session = None  # type: ignore[assignment]  # Two models may not fit.
+    gc.collect()
+    trainer, checkpoint = Session(job).trainer, checkpoints.resume_point()
+    assert checkpoint is not None
+    trainer.load(checkpoint)
+    with ranks.together():
+        for name, piece in trainer.state().items():
+            if not torch.equal(piece.tensor.cpu(), saved[name]):
+                raise UserError(f"After a save and a resume, {name} differs on rank {ranks.rank}.")
+    ranks.say(f"Save and resume: exact, {save_s:.2f} s a save")
+    return figures
+
+
+def _collectives(ranks: Ranks) -> float:
+    values = torch.ones(2**24, device=ranks.device)
+    gathered = ranks.start_gather(torch.tensor([ranks.rank], device=ranks.device))()
+    if gathered.tolist() != list(range(ranks.size)) or not (ranks.sum(values) == ranks.size).all():
+        raise UserError("A collective gave a wrong result. Check the cluster's NCCL or gloo set-up.")
+    return values.nbytes / 1e9 / _timed(ranks, lambda: ranks.sum(values))
+
+
+def _storage(job: Job) -> float:
+    pool, started, size = job.dataset.pool, time.perf_counter(), 0
+    with job.ranks.together():
+        for index in range(len(pool))[job.ranks.share(len(pool))] or [0]:
+            size += len(pool.read(index))
+            if (seconds := time.perf_counter() - started) > SECONDS_OF_READING:
+                break
+    return min(job.ranks.collect(size / 1e6 / seconds))
+
+
+def _timed(ranks: Ranks, work: Callable[[], Any]) -> float:
+    """Seconds on the slowest rank, with the device's queue drained before and after."""
+    synchronise = torch.get_device_module(ranks.device).synchronize
+    synchronise()
+    ranks.collect(None)
+    started = time.perf_counter()
+    work()
+    synchronise()
+    return max(ranks.collect(time.perf_counter() - started))

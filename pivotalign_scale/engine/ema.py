@@ -1,0 +1,61 @@
+"""The moving average of the weights, sharded as the optimizer is."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from pivotalign_scale.distributed import Piece
+from pivotalign_scale.engine.backends import Backend
+from pivotalign_scale.engine.statistics import Statistics
+from pivotalign_scale.network import Network
+
+
+class Ema:
+    def __init__(self, copy: Network, backend: Backend) -> None:
+        """`copy` is an unwrapped twin of the network, on the host. It holds whole weights only inside `whole`."""
+        self._ranks, self._sharded = backend.ranks, backend.sharded
+        self._network = copy.eval().requires_grad_(False)
+        self._shapes = {name: parameter.shape for name, parameter in copy.named_parameters()}
+        self._release()
+        self._network.to(self._ranks.device)
+        self._network_statistics = Statistics(self._network, self._ranks.device)
+        self.statistics = self._network_statistics.current()
+
+        weights = backend.weights()
+        self.pieces = {name: Piece(piece.tensor.clone(), *piece[1:]) for name, piece in weights.items()}
+        self._followed = [piece.tensor for piece in weights.values()]
+        self._averages = [piece.tensor for piece in self.pieces.values()]
+        if not self._sharded:
+            for name, parameter in self._network.named_parameters():
+                parameter.data = self.pieces[name].tensor
+
+    def update(self, decay: float, statistics: Tensor) -> None:
+        torch._foreach_lerp_(self._averages, self._followed, 1 - decay)
+        self.statistics.lerp_(statistics, 1 - decay)
+
+    @contextmanager
+    def whole(self) -> Iterator[Network]:
+        """The averaged network, the same on every rank. All ranks must enter."""
+        self._network_statistics.kept.copy_(self._ranks.sum(self.statistics.clone()) / self._ranks.size)
+        self._network_statistics.restore()
+        if self._sharded:
+            self._gather()
+        yield self._network
+        if self._sharded:
+            self._release()
+
+    def _gather(self) -> None:
+        """The pieces do not overlap, so one sum over zero-padded copies joins them, whatever their layout."""
+        flat = torch.zeros(sum(shape.numel() for shape in self._shapes.values()), device=self._ranks.device)
+        parts = flat.split([shape.numel() for shape in self._shapes.values()])
+        for part, (name, parameter) in zip(parts, self._network.named_parameters(), strict=True):
+            tensor, start, _ = self.pieces[name]
+            part[start : start + tensor.numel()] = tensor.flatten()
+            parameter.data = part.view(self._shapes[name])
+        self._ranks.sum(flat)
+
+    def _release(self) -> None:
+        for parameter in self._network.parameters():
+            parameter.data = parameter.new_empty(0)

@@ -1,0 +1,131 @@
+"""From a config to the parts of a run. Whatever can be wrong with the settings or the data is found here."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pivotalign_scale.config import Config
+from pivotalign_scale.config.defaults import fill_auto, follow_data
+from pivotalign_scale.distributed import DTYPES, Ranks
+from pivotalign_scale.engine import launcher
+from pivotalign_scale.engine.trainer import Trainer
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.inference.scoring import Score, evaluation_set, score
+from pivotalign_scale.inference.trained import start_from
+from pivotalign_scale.loading.feature_cache import FeatureCache, unreadable
+from pivotalign_scale.loading.feature_feed import FeatureFeed
+from pivotalign_scale.loading.image_feed import ImageFeed
+from pivotalign_scale.loading.labels import choose_labels
+from pivotalign_scale.loading.plan import Plan, lanes_of
+from pivotalign_scale.methods import create_method
+from pivotalign_scale.network import Network, describe
+from pivotalign_scale.run_folder import RunRecord
+from pivotalign_scale.shards import open_dataset
+
+STEPS_WORTH_COMPILING = 10_000
+
+
+class Job:
+    """The resolved settings and the data. Quick to make: it builds no network."""
+
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        launcher.check_world_size(ranks)
+        self.ranks, self.lanes = ranks, lanes_of(ranks, config.train.batch_size)
+        precision = launcher.asked_precision() or ranks.fastest_precision()
+        with ranks.together():
+            data = config.data
+            if not data.root:
+                raise UserError("data.root is not set. Run `pivotalign prepare SOURCE OUT`, then add data.root=OUT.")
+            self.dataset = open_dataset(data.root, Path(data.cache_dir).expanduser(), data.cache_gb)
+            self.choice = choice = choose_labels(self.dataset, data.labels, config.seed, data.holdout)
+            self.spec = describe(config, choice.classes, self.dataset.channels)
+            self.config = self._resolve(config, precision)
+        self.evaluation = evaluation_set(self.dataset, choice.holdout_ids, choice.holdout_labels)
+        self.labels = {name: getattr(choice, name) for name in ("ids", "labels", "holdout_ids", "holdout_labels")}
+        self.record = RunRecord(
+            network=self.spec.model_dump(), data_fingerprint=self.dataset.fingerprint, labels_hash=choice.digest
+        )
+
+    def _resolve(self, config: Config, precision: str) -> Config:
+        choice, ranks = self.choice, self.ranks
+        pool = len(self.dataset.pool) - len(choice.holdout_ids)
+        config = follow_data(config, classes=len(choice.classes), pool=pool, labelled=len(choice.ids))
+        long_gpu_run = ranks.device.type == "cuda" and int(config.train.steps) >= STEPS_WORTH_COMPILING
+        config = fill_auto(
+            config,
+            {
+                "views.size": self.spec.preprocessing.size,
+                "data.workers": ranks.decoding_workers(),
+                "train.backend": launcher.asked_backend() if config.train.backend == "auto" else None,
+                "train.precision": precision,
+                "train.compile": long_gpu_run,
+            },
+        )
+        if config.train.precision == "bf16" and ranks.device.type == "cuda" and not torch.cuda.is_bf16_supported():
+            raise UserError("This GPU has no bf16. Set train.precision=fp16.")
+        if config.model.freeze and not (config.model.pretrained or config.model.init_from):
+            raise UserError("model.freeze=true would freeze random weights. Set model.pretrained or model.init_from.")
+        return config
+
+
+class Session:
+    """A job's network, method and feed, ready to take steps."""
+
+    feed: ImageFeed | FeatureFeed
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        config, ranks = job.config, job.ranks
+        with ranks.together():
+            method = create_method(config, np.bincount(job.choice.labels, minlength=len(job.spec.classes)), ranks)
+            network = self._create_network()
+        plan = Plan(config, job.dataset.pool, job.choice, job.lanes)
+        self._frozen_weights: dict[str, Tensor] = {}
+        self._evaluation_features: Tensor | None = None
+        if config.model.freeze:
+            self.feed = FeatureFeed(self._freeze(network), plan, method.views, ranks.device)
+        else:
+            self.feed = ImageFeed(config, job.dataset, plan, method.views, ranks.device)
+        self.trainer = Trainer(config, network, method, ranks)
+        self.views_per_step = config.train.batch_size * (1 + (len(method.views) - 1) * config.train.unlabelled_ratio)
+
+    def evaluate(self) -> Score | None:
+        evaluation, ranks, features = self.job.evaluation, self.job.ranks, self._evaluation_features
+        if evaluation is None:
+            return None
+        preprocessing = self.job.spec.preprocessing
+        batches = evaluation.crops(preprocessing, ranks) if features is None else evaluation.cached(features, ranks)
+        with self.trainer.ema.whole() as network:
+            return score(network, batches, ranks)
+
+    def final_weights(self) -> dict[str, Tensor]:
+        with self.trainer.ema.whole() as network:
+            return self._frozen_weights | {
+                name: held.to("cpu", copy=True) for name, held in network.state_dict().items()
+            }
+
+    def _create_network(self) -> Network:
+        config = self.job.config
+        torch.manual_seed(config.seed)
+        pretrained = not config.model.init_from and config.model.pretrained
+        network = Network(self.job.spec, pretrained, DTYPES[config.train.precision])
+        if config.model.init_from:
+            start_from(network, config.model.init_from)
+        return network
+
+    def _freeze(self, network: Network) -> Tensor:
+        """Swap the backbone for its cached features, and return the pool's."""
+        job = self.job
+        cache = FeatureCache(job.config, job.dataset, network, job.ranks)
+        features = cache.pool()
+        if job.evaluation:
+            held_out = job.evaluation.split is job.dataset.pool
+            self._evaluation_features = features[:, 0] if held_out else cache.evaluation(job.evaluation.split)
+        network.cpu()
+        sample = features[:: max(1, len(features) // 10_000), 0]
+        network.neck.standardise_for(sample[~unreadable(sample)].float())  # type: ignore[operator]
+        self._frozen_weights = network.backbone.state_dict(prefix="backbone.")
+        network.backbone = nn.Identity()
+        return features

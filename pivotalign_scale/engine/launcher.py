@@ -1,0 +1,58 @@
+"""What the launcher was told, and whether that is what it started."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.errors import UserError
+
+
+def asked_backend() -> str:
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+        stage = os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")
+        if "ACCELERATE_DEEPSPEED_CONFIG_FILE" in os.environ or stage not in ("1", "2", "3"):
+            raise UserError("Give the launcher a ZeRO stage of 1, 2 or 3 and no DeepSpeed file, or set train.backend.")
+        return f"zero{stage}"
+    return "fsdp2" if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" else "ddp"
+
+
+def asked_precision() -> str | None:
+    # The variable also says "no" when nothing was asked, so only the flag itself can mean fp32.
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if precision == "no":
+        return "fp32" if _accelerate_flags().mixed_precision == "no" else None
+    return precision
+
+
+def check_world_size(ranks: Ranks) -> None:
+    flags = _accelerate_flags()
+    in_file: dict[str, Any] = yaml.safe_load(Path(flags.config_file).read_bytes()) if flags.config_file else {}
+    processes = flags.num_processes or in_file.get("num_processes", -1)
+    if processes > 0 and processes != ranks.size:
+        raise UserError(
+            f"accelerate launch was asked for {processes} processes but connected {ranks.size}. "
+            "Add --multi_gpu, on CPU too, or use --config_file launch/ddp.yaml."
+        )
+    for variable in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
+        if int(os.environ.get(variable, 1)) > ranks.size:
+            raise UserError(
+                f"{variable} is {os.environ[variable]}, but only {ranks.size} rank is connected. "
+                "Start the ranks with launch/train.sbatch, accelerate launch or torchrun."
+            )
+
+
+def _accelerate_flags() -> argparse.Namespace:
+    """Without --multi_gpu, `accelerate launch` silently starts one process. Only its command line shows the intent."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--num_processes", "--num-processes", type=int)
+    parser.add_argument("--config_file", "--config-file")
+    parser.add_argument("--mixed_precision", "--mixed-precision")
+    parent = psutil.Process().parent()
+    command = parent.cmdline() if parent else []
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ and any("accelerate" in word for word in command[:3])
+    return parser.parse_known_args(command if launched else [])[0]

@@ -1,0 +1,62 @@
+"""What a run says when it starts, and records when it ends."""
+
+from typing import Any
+
+from pivotalign_scale.engine.job import Session
+from pivotalign_scale.hardware import peak_memory_gb
+from pivotalign_scale.inference.scoring import Score
+from pivotalign_scale.run_folder import RunFolder
+
+
+def announce(session: Session, first_step: int) -> str:
+    job = session.job
+    config, train = job.config, job.config.train
+    lines = [
+        f"{config.method.name} with {config.model.backbone}: {len(job.choice.ids):,} labelled of "
+        f"{len(job.dataset.pool):,} images, {len(job.spec.classes):,} classes.",
+        f"{job.ranks.size} x {job.ranks.device.type}, {train.backend}, {train.precision}; "
+        f"{session.views_per_step:,} views a step, in {session.trainer.micro_batches} micro-batch(es) a rank.",
+    ]
+    return "\n".join(lines + ([f"Resuming after step {first_step:,}."] if first_step else []))
+
+
+def summarise(session: Session, folder: RunFolder) -> dict[str, Any]:
+    """Scores the final model. All ranks must call it, and all get the same answer."""
+    job, score = session.job, session.evaluate()
+    ranks, train = job.ranks, job.config.train
+    unreadable = len(job.evaluation.ids) - score.eval_images if job.evaluation and score else 0
+    rows = ranks.collect(folder.metrics() if ranks.is_main else [])[0]
+    seconds = sum(row["seconds"] for row in rows)
+    return {
+        **(score._asdict() if score else dict.fromkeys(Score._fields) | {"eval_images": 0}),
+        "steps": train.steps,
+        "world_size": ranks.size,
+        "backend": train.backend,
+        "precision": train.precision,
+        "images_per_s": sum(row["steps"] for row in rows) * session.views_per_step / seconds,
+        "train_seconds": seconds,
+        "peak_memory_gb": max(ranks.collect(peak_memory_gb(ranks.device))),
+        "skipped_steps": sum(row["skipped_steps"] for row in rows),
+        "corrupt_images": len(set().union(*ranks.collect(session.feed.corrupt))),
+        "corrupt_eval_images": unreadable,
+        "labelled_images": len(job.choice.ids),
+        "labels_hash": job.record.labels_hash,
+    }
+
+
+def describe_result(summary: dict[str, Any], folder: RunFolder) -> str:
+    if summary["top1"] is None:
+        lines = ["There is no score: the data has no evaluation set. Set data.holdout=0.2 to get one."]
+    else:
+        low, high = summary["top1_interval"]
+        lines = [
+            f"Top-1 {summary['top1']:.2f}% (95% interval {low:.1f} to {high:.1f}) on {summary['eval_images']:,} images."
+        ]
+    for key, what in [
+        ("skipped_steps", "steps were skipped as not finite"),
+        ("corrupt_images", "pool images did not decode and were replaced"),
+        ("corrupt_eval_images", "evaluation images did not decode and are not in the score"),
+    ]:
+        if summary[key]:
+            lines.append(f"{summary[key]:,} {what}.")
+    return "\n".join([*lines, f"Trained for {summary['train_seconds']:,.0f} s. The model is in {folder.path}."])

@@ -1,0 +1,74 @@
+"""The score of a training run."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.loading.centre_crops import centre_crops
+from pivotalign_scale.loading.feature_cache import unreadable
+from pivotalign_scale.network import Network, Preprocessing
+from pivotalign_scale.shards import Dataset, Split
+
+FEATURES_PER_BATCH = 4096
+
+
+class EvaluationSet(NamedTuple):
+    split: Split
+    ids: np.ndarray
+    labels: np.ndarray
+
+    def crops(self, preprocessing: Preprocessing, ranks: Ranks) -> Iterator[tuple[Tensor, Tensor]]:
+        """This rank's share, as images and labels. Shares are not padded, so each image counts once."""
+        share = ranks.share(len(self.ids))
+        for crops in centre_crops(self.split.read, self.ids[share].tolist(), preprocessing, ranks):
+            if crops.keys:
+                yield crops.images, torch.from_numpy(self.labels[np.searchsorted(self.ids, crops.keys)])
+
+    def cached(self, features: Tensor, ranks: Ranks) -> Iterator[tuple[Tensor, Tensor]]:
+        """The same from a frozen backbone's features of the whole split."""
+        share = ranks.share(len(self.ids))
+        features, labels = features[self.ids[share]], torch.from_numpy(self.labels[share])
+        good = ~unreadable(features)
+        return zip(features[good].split(FEATURES_PER_BATCH), labels[good].split(FEATURES_PER_BATCH), strict=True)
+
+
+def evaluation_set(dataset: Dataset, holdout_ids: np.ndarray, holdout_labels: np.ndarray) -> EvaluationSet | None:
+    if len(holdout_ids):
+        order = holdout_ids.argsort()
+        return EvaluationSet(dataset.pool, holdout_ids[order], holdout_labels[order])
+    if dataset.evaluation is None:
+        return None
+    ids = np.flatnonzero(dataset.evaluation.labels >= 0)
+    return EvaluationSet(dataset.evaluation, ids, dataset.evaluation.labels[ids]) if len(ids) else None
+
+
+class Score(NamedTuple):
+    top1: float
+    top1_interval: tuple[float, float]
+    balanced_top1: float
+    eval_images: int
+
+
+@torch.no_grad()
+def score(network: Network, batches: Iterable[tuple[Tensor, Tensor]], ranks: Ranks) -> Score:
+    counts = torch.zeros(2, len(network.spec.classes), dtype=torch.int64, device=ranks.device)
+    for batch in batches:
+        inputs, labels = (part.to(ranks.device, non_blocking=True) for part in batch)
+        right = network(inputs).logits.argmax(1) == labels
+        counts.index_add_(1, labels.long(), torch.stack([right, torch.ones_like(right)]).long())
+    return score_of(*ranks.sum(counts).cpu().numpy())
+
+
+def score_of(right: np.ndarray, seen: np.ndarray) -> Score:
+    """From counts by class. The interval is Wilson's, at 95%."""
+    images, z = int(seen.sum()), 1.96
+    share = float(right.sum()) / max(images, 1)
+    centre = (share * images + z**2 / 2) / (images + z**2)
+    radius = z * math.sqrt(images * share * (1 - share) + z**2 / 4) / (images + z**2)
+    balanced = float((right[seen > 0] / seen[seen > 0]).mean()) if images else 0.0
+    return Score(100 * share, (100 * (centre - radius), 100 * (centre + radius)), 100 * balanced, images)

@@ -1,0 +1,67 @@
+"""What one rank needs for a step, before any image is read."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pivotalign_scale.config import Config
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.loading.labels import LabelChoice
+from pivotalign_scale.loading.order import VIEWS, PoolOrder, generator, labelled_order
+from pivotalign_scale.shards import Split
+
+VIEW_NAMES = ("labelled", "weak", "strong", "second_strong")
+
+
+class Batch(NamedTuple):
+    """One rank's share of a step, on the device."""
+
+    views: dict[str, Tensor]
+    labels: Tensor
+    hidden_labels: Tensor
+    """The unlabelled images' classes where the pool knows them, else -1. For display only: no method sees them."""
+
+
+class Plan:
+    def __init__(self, config: Config, pool: Split, choice: LabelChoice, rank_lanes: slice) -> None:
+        self.seed, self.lanes, self.ratio = config.seed, config.train.batch_size, config.train.unlabelled_ratio
+        self.choice, self.rank_lanes = choice, rank_lanes
+        self.members = np.delete(np.arange(len(pool)), choice.holdout_ids)
+        self.pool_labels = pool.labels
+        self.pool_order = PoolOrder(pool.blocks[self.members], self.lanes, self.ratio, self.seed)
+
+    def labelled(self, step: int) -> np.ndarray:
+        """Indices into the labelled images."""
+        return labelled_order(len(self.choice.ids), self.lanes, self.seed, step)[self.rank_lanes]
+
+    def unlabelled(self, step: int) -> np.ndarray:
+        """Indices into `members`, lane by lane."""
+        return self.pool_order(step)[self.rank_lanes].ravel()
+
+    def labels(self, labelled: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.choice.labels[labelled]).long()
+
+    def hidden_labels(self, unlabelled: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.pool_labels[self.members[unlabelled]]).long()
+
+    def draws(self, step: int, view: str, count: int) -> Tensor:
+        """`count` uniform numbers for each image of a view: this rank's part of one stream for the global batch."""
+        per_lane = count * (1 if view == "labelled" else self.ratio)
+        stream = generator(self.seed, VIEWS, step, VIEW_NAMES.index(view))
+        stream.bit_generator.advance(self.rank_lanes.start * per_lane)  # type: ignore[attr-defined]
+        numbers = stream.random((self.rank_lanes.stop - self.rank_lanes.start) * per_lane)
+        # Rounding to float32 could reach 1.
+        return torch.from_numpy(np.minimum(numbers, 1 - 2**-24).astype(np.float32)).view(-1, count)
+
+
+def lanes_of(ranks: Ranks, batch_size: int) -> slice:
+    if batch_size % ranks.size:
+        allowed = ", ".join(str(count) for count in range(1, batch_size + 1) if batch_size % count == 0)
+        raise UserError(
+            f"train.batch_size={batch_size} does not divide among {ranks.size} ranks. Use {allowed} ranks, "
+            f"or set train.batch_size={batch_size + -batch_size % ranks.size}."
+        )
+    return ranks.share(batch_size)

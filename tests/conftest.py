@@ -1,0 +1,16 @@
+import pytest
+import torch
+
+from pivotalign_scale.sources import prepare
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    root = tmp_path_factory.mktemp("digits") / "shards"
+    prepare("digits", root)
+    return root
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

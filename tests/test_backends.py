@@ -1,0 +1,156 @@
+"""Every back end on two real gloo ranks, against one process. DDP is in `make test`; the rest are slow."""
+
+import json
+
+import pytest
+import torch
+
+from pivotalign_scale.run_folder import RunFolder
+from tests import runs
+from tests.runs import BATCHNORM_AND_DROP_PATH, NO_BATCHNORM, assert_same_run, evidence, tiny, train, train_on_two_ranks
+
+BACKENDS = ["ddp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp2", "zero1", "zero2", "zero3"))]
+VIT = [
+    "model.backbone=vit_tiny_patch16_224",
+    "model.options={depth: 2, embed_dim: 24, patch_size: 4}",
+    "optimizer={name: adamw, lr: 1e-4, layer_decay: 0.8, clip_norm: 0.5}",
+    "method.teacher=true",
+]
+PRINTED = [*NO_BATCHNORM, "method.weak_gradient=true", "optimizer.clip_norm=1"]
+# Each case: the settings, then what only the two ranks add.
+CASES = {
+    "plain": (NO_BATCHNORM, []),
+    "printed": (PRINTED, []),
+    "accumulated": (PRINTED, ["train.micro_batch=2", "train.activation_checkpointing=true"]),
+    "vit": (VIT, ["train.activation_checkpointing=true"]),
+    "fixmatch": ([*NO_BATCHNORM, "method.name=fixmatch", "method.align=true", "method.class_prior=auto"], []),
+}
+RESUMED = {"batchnorm": BATCHNORM_AND_DROP_PATH, "adamw_fp16": [*VIT, "train.precision=fp16"]}
+
+
+@pytest.fixture(scope="module")
+def one_process(digits, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one_process")
+    for name, (settings, _) in CASES.items():
+        train(tiny(digits, folder / name, *settings), ranks=runs.Ranks())
+    return folder
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def two_ranks(request, digits, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param, numbered=False)
+
+    def job(name, settings, stop_after=None):
+        return {
+            "overrides": tiny(digits, folder / name, f"train.backend={request.param}", *settings),
+            "stop_after": stop_after,
+        }
+
+    jobs = [job(name, settings + extra) for name, (settings, extra) in CASES.items()]
+    for name, settings in RESUMED.items():
+        jobs += [job(name, settings), *(job(f"{name}_resumed", settings, stop) for stop in (3, 7, None))]
+    jobs.append(job("poisoned", []) | {"poisoned_step": 9})
+    jobs.append(job("before_the_poison", [], stop_after=9))
+    train_on_two_ranks(folder, jobs)
+    return folder
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_give_the_weights_ema_and_bank_of_one_process(two_ranks, one_process, case):
+    assert_same_run(two_ranks / case, one_process / case, 1e-4)
+    ours, theirs = RunFolder(two_ranks / case), RunFolder(one_process / case)
+    assert any(0 < row["mask_rate"] < 1 for row in ours.metrics())
+    assert [row["loss"] for row in ours.metrics()] == pytest.approx([row["loss"] for row in theirs.metrics()], rel=1e-4)
+    assert (ours.summary()["world_size"], ours.summary()["backend"]) == (2, two_ranks.name)
+    assert ours.summary()["eval_images"] == theirs.summary()["eval_images"]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_sharding_accumulation_and_precision_were_really_on(two_ranks, rank):
+    engine, stage, parameters, optimizer = {
+        "ddp": ("DistributedDataParallel", 0, 1, 1),
+        "fsdp2": ("FSDPNetwork", 0, 0.5, 0.5),
+        "zero1": ("DeepSpeedEngine", 1, 1, 0.5),
+        "zero2": ("DeepSpeedEngine", 2, 1, 0.5),
+        "zero3": ("DeepSpeedEngine", 3, 0.5, 0.5),
+    }[two_ranks.name]
+    facts = evidence(two_ranks / "plain", rank)
+    assert (facts["engine"], facts["stage"], facts["bank_rows"]) == (engine, stage, 72 // 2)
+    assert (facts["parameter_share"], facts["optimizer_share"]) == pytest.approx((parameters, optimizer), abs=0.01)
+    assert runs.state(two_ranks / "plain")["method/bank.filled"].all()
+    assert facts["activations"] == ["torch.float32"]
+    assert evidence(two_ranks / "adamw_fp16", rank)["activations"] == ["torch.float16"]
+    assert evidence(two_ranks / "accumulated", rank)["micro_batches"] == 2
+
+
+@pytest.mark.parametrize("case", RESUMED)
+def test_resuming_at_unscheduled_steps_is_bit_identical(two_ranks, case):
+    assert_same_run(two_ranks / f"{case}_resumed", two_ranks / case)
+    assert RunFolder(two_ranks / case).summary()["skipped_steps"] < 5
+
+
+def test_a_non_finite_loss_on_one_rank_changes_nothing_on_any(two_ranks):
+    after, before = runs.state(two_ranks / "poisoned"), runs.state(two_ranks / "before_the_poison")
+    assert RunFolder(two_ranks / "poisoned").summary()["skipped_steps"] == 1
+    for name, tensor in after.items():
+        assert tensor.isfinite().all() and (name.startswith("ema") or torch.equal(tensor, before[name])), name
+
+
+@pytest.mark.slow
+def test_a_run_moves_between_back_ends_and_rank_counts(digits, one_process, tmp_path):
+    def settings(name, case, backend):
+        return tiny(digits, tmp_path / f"{name}_{case}", *CASES[case][0], f"train.backend={backend}")
+
+    cases, jobs = ("plain", "vit"), []
+    for case in cases:
+        train(settings("up", case, "ddp"), stop_after=4, ranks=runs.Ranks())
+        jobs += [
+            {"overrides": settings("up", case, "zero3")},
+            {"overrides": settings("down", case, "zero3"), "stop_after": 5},
+            {"overrides": settings("across", case, "fsdp2"), "stop_after": 5},
+            {"overrides": settings("across", case, "zero2")},
+        ]
+    assert "Resuming after step 5" in train_on_two_ranks(tmp_path, jobs)
+    for case in cases:
+        train(settings("down", case, "ddp"), ranks=runs.Ranks())
+        for name in ("up", "down", "across"):
+            assert_same_run(tmp_path / f"{name}_{case}", one_process / case, 1e-4)
+
+
+@pytest.mark.slow
+def test_batchnorm_in_bf16_scores_as_one_process_does(digits, tmp_path):
+    def settings(name):
+        common = ["train.precision=bf16", "data.labels=200", "train.steps=250", "train.unlabelled_ratio=2"]
+        return [f"data.root={digits}", f"run_dir={tmp_path / name}", *common]
+
+    names = ["ddp", "fsdp2", "zero1", "zero2", "zero3"]
+    alone = train(settings("alone"), ranks=runs.Ranks())["top1"]
+    train_on_two_ranks(tmp_path, [{"overrides": [*settings(name), f"train.backend={name}"]} for name in names], 900)
+    scores = {name: RunFolder(tmp_path / name).summary()["top1"] for name in names}
+    print(alone, scores)
+    assert alone > 90 and all(abs(score - alone) <= 2 for score in scores.values()), (alone, scores)
+    assert all(evidence(tmp_path / name, 1)["activations"] == ["torch.bfloat16"] for name in names)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_ready_accelerate_configs_choose_the_back_end(digits, tmp_path, backend):
+    launcher = ["accelerate", "launch", "--config_file", f"launch/{backend}.yaml", "--num_processes", 2]
+    launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", runs.free_port()]
+    runs.run([*launcher, "launch/train.py", "--config", "configs/digits.yaml", *tiny(digits, tmp_path)])
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["backend"], summary["world_size"]) == (backend, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["fsdp2", "zero3"])
+def test_a_sharded_back_end_also_runs_without_a_launcher(digits, one_process, tmp_path, backend):
+    runs.run(
+        [
+            "pivotalign",
+            "train",
+            "--config",
+            "digits",
+            *tiny(digits, tmp_path, *NO_BATCHNORM, f"train.backend={backend}"),
+        ]
+    )
+    assert_same_run(tmp_path, one_process / "plain", 1e-4)
