@@ -48,6 +48,8 @@ class Cache:
     def add(self, kind: str, key: str, entry: bytes) -> None:
         path, tally = self.path(kind, key), self.folder / "bytes-used"
         with self._lock("tally"):
+            if path.exists():
+                return
             path.parent.mkdir(exist_ok=True)
             used = int.from_bytes(tally.read_bytes()) if tally.exists() else self.limit_bytes
             if used + len(entry) > self.limit_bytes:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import simplejpeg
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from pivotalign_scale.errors import UserError
 
@@ -57,24 +57,24 @@ def open_image(data: bytes, channels: int = 3, max_side: int | None = None) -> I
 def clean(image: Image.Image, channels: int, max_side: int | None) -> Image.Image:
     """Decode what `read_header` returned. An image that needs no change comes back as the same object."""
     with _decoding():
-        if max_side and max(image.size) > max_side:
-            image.draft(None, _shrunk_size(image, max_side))  # JPEG decodes much faster at 1/2, 1/4 or 1/8 size
-            image = image.copy()
+        short, long = sorted(image.size)
+        if max_side and long > max_side:
+            short, long = max(1, round(short * max_side / long)), max_side
+            image.draft(None, _oriented(image, short, long))  # JPEG decodes much faster at 1/2, 1/4 or 1/8 size
         image.load()
-        if image.getexif().get(Image.ExifTags.Base.Orientation, 1) != 1:
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
             image = ImageOps.exif_transpose(image)
         image = _on_white(_eight_bit(image))
         mode = "L" if channels == 1 else "RGB"
         if image.mode != mode:
             image = image.convert(mode)
-        if max_side and max(image.size) > max_side:
-            image = image.resize(_shrunk_size(image, max_side), Image.Resampling.BILINEAR)
+        if max(image.size) > long:
+            image = image.resize(_oriented(image, short, long), Image.Resampling.BILINEAR)
     return image
 
 
-def _shrunk_size(image: Image.Image, max_side: int) -> tuple[int, int]:
-    scale = max_side / max(image.size)
-    return max(1, round(image.width * scale)), max(1, round(image.height * scale))
+def _oriented(image: Image.Image, short: int, long: int) -> tuple[int, int]:
+    return (long, short) if image.width > image.height else (short, long)
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

@@ -75,6 +75,10 @@ def match_rows(table: LabelTable, names: Sequence[str]) -> dict[int, Row]:
     return matched
 
 
+def _base(path: str) -> str:
+    return re.split(r"[/\\]", path)[-1]
+
+
 def _folders(path: str) -> tuple[str, ...]:
     return tuple(part for part in _fold(path).split("/")[:-1] if part not in ("", ".", ".."))
 
@@ -92,10 +96,12 @@ class _SameStem:
     def find(self, path: str) -> list[int]:
         folders = _folders(path)
         found = self._in_folders(folders) if folders else self.positions
-        if len(found) > 1:  # a.jpg beside a.png or A.jpg
-            for spell in str, _fold:
-                if same := [i for i in found if f"/{spell(self.names[i])}".endswith(f"/{spell(path)}")]:
-                    return [i for i in same if spell(self.names[i]) == spell(path)] or same
+        for spell in str, _fold:  # a.jpg may lie beside a.png or A.jpg
+            if len(found) > 1:
+                written = spell(_base(path))
+                found = [i for i in found if spell(_base(self.names[i])) == written] or found
+        if len(found) > 1:
+            return [i for i in found if self.names[i] == path] or found
         return found
 
     def _in_folders(self, folders: tuple[str, ...]) -> list[int]:

@@ -81,7 +81,7 @@ class Split:
             return data
         raise UserError(
             f"{image.location} has changed since it was prepared: the image at byte {offset:,} fails its checksum. "
-            "Restore the shard, or run `pivotalign prepare` again to mend the set."
+            "Restore the shard, or `touch` it and run `pivotalign prepare` again to mend the set."
         )
 
     def check(self) -> None:

@@ -111,6 +111,5 @@ class RemoteShards:
         if len(data) < blocks[-1].end:
             raise damaged(span.location, "is truncated")
         for block in blocks:
-            if block != span:
-                self.cache.add("blocks", self._key(block), data[block.start : block.end])
+            self.cache.add("blocks", self._key(block), data[block.start : block.end])
         return data[span.start : span.end]

@@ -14,6 +14,7 @@ import charset_normalizer
 from pivotalign_scale.errors import UserError
 
 SEPARATORS = ",;\t|"
+LIST_SEPARATOR = "\t"  # the one that no name holds
 # Best first, and compared without case, spaces or punctuation.
 PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "imagename", "imageid", "name", "id")
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target")
@@ -27,6 +28,14 @@ class Row(NamedTuple):
     line: int
     path: str
     label: str
+
+
+class _Columns(NamedTuple):
+    separator: str
+    header_line: int
+    path: int
+    label: int | None
+    width: int
 
 
 @dataclass(frozen=True)
@@ -53,19 +62,22 @@ def read_label_table(file: Path) -> LabelTable:
     """Read a table with path and label columns, or a list with one name a line."""
     text = _read_text(file)
     try:
-        separator, header_line, path_column, label_column = _find_header(text) or _guess_columns(text)
-        lines = [(line, cells) for line, cells in _split(text, separator) if line > header_line]
+        columns = _find_header(text, file) or _guess_columns(text, file)
+        lines = [(line, cells) for line, cells in _split(text, columns.separator) if line > columns.header_line]
     except csv.Error as error:
         raise UserError(f"{file} is not a CSV file or a list of names: {error}.") from error
-    table = LabelTable(file, [], has_labels=label_column is not None)
+    table = LabelTable(file, [], has_labels=columns.label is not None)
     for line, cells in lines:
-        label = _cell(cells, label_column)
-        row = Row(line, _cell(cells, path_column), "" if label in NO_LABEL else label)
+        label = _cell(cells, columns.label)
+        row = Row(line, _cell(cells, columns.path), "" if label in NO_LABEL else label)
         if "\n" in row.path + row.label:
-            raise table.error(row, "a quotation mark above this line is never closed.")
+            raise table.error(row, "a quotation mark on or above this line is never closed.")
+        if "".join(cells[columns.width :]).strip():
+            raise table.error(row, f"it has more cells than the {columns.width} columns. Put quotes around such text.")
         if row.label and not row.path:
             raise table.error(row, f"the label {row.label!r} has no path beside it.")
-        if row.path and not (header_line and _header_key(row.path) in PATH_HEADERS):  # joined files repeat the header
+        repeats_header = columns.header_line and _header_key(row.path) in PATH_HEADERS  # in files that were joined
+        if row.path and not repeats_header:
             table.rows.append(row)
     if not table.rows:
         raise UserError(f"{file} names no images. Give one name a line, or the columns path and label.")
@@ -102,28 +114,36 @@ def _column(cells: list[str], headers: tuple[str, ...]) -> int | None:
     return next((keys.index(header) for header in headers if header in keys), None)
 
 
-def _find_header(text: str) -> tuple[str, int, int, int | None] | None:
-    """The separator, the header's line, and the path and label columns."""
-    list_header = None
+def _find_header(text: str, file: Path) -> _Columns | None:
+    """The row that most surely is the header. A title above it may use the same words."""
+    found = []
     for separator in SEPARATORS:
         for line, cells in islice(_split(text, separator), ROWS_SEARCHED_FOR_HEADER):
-            path_column, label_column = _column(cells, PATH_HEADERS), _column(cells, LABEL_HEADERS)
-            if path_column is None:
-                continue
-            others = [column for column, cell in enumerate(cells) if cell.strip() and column != path_column]
-            if label_column is None and len(others) == 1:  # such as `file,species`
-                label_column = others[0]
-            if label_column is not None:
-                return separator, line, path_column, label_column
-            if not others:
-                list_header = separator, line, path_column, None
-    return list_header
+            path, label = _column(cells, PATH_HEADERS), _column(cells, LABEL_HEADERS)
+            if path is not None:
+                others = [column for column, cell in enumerate(cells) if cell.strip() and column != path]
+                doubt = label is None, not others, line
+                if label is None and len(others) == 1:  # such as `file,species`
+                    label = others[0]
+                found.append((doubt, _Columns(separator, line, path, label, len(cells)), others))
+    if not found:
+        return None
+    _, columns, others = min(found, key=lambda candidate: candidate[0])
+    if columns.label is not None:
+        return columns
+    if others:
+        raise UserError(
+            f"{file}, line {columns.header_line}: it has no column named label. Rename the one with the classes."
+        )
+    return columns if columns.width > 1 else columns._replace(separator=LIST_SEPARATOR)
 
 
-def _guess_columns(text: str) -> tuple[str, int, int, int | None]:
+def _guess_columns(text: str, file: Path) -> _Columns:
     """With no header, it is path then label if one separator splits every line."""
     for separator in SEPARATORS:
         rows = [cells for _, cells in islice(_split(text, separator), 1000)]
-        if all(len(cells) > 1 for cells in rows):
-            return separator, 0, 0, 1 if any(cells[1].strip() for cells in rows) else None
-    return "\t", 0, 0, None
+        if rows and all(len(cells) > 1 for cells in rows):
+            if any("".join(cells[2:]).strip() for cells in rows):
+                raise UserError(f"{file} has several columns and no known header. Name two of them path and label.")
+            return _Columns(separator, 0, 0, 1 if any(cells[1].strip() for cells in rows) else None, 2)
+    return _Columns(LIST_SEPARATOR, 0, 0, None, 1)

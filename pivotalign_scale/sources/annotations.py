@@ -5,7 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from pivotalign_scale.errors import UserError
-from pivotalign_scale.sources.archives import compressed_members
+from pivotalign_scale.sources.archives import read_small_archive
 from pivotalign_scale.sources.contents import Files, find_file
 
 DEVKIT = "ILSVRC2012_devkit_t12.tar.gz"
@@ -19,7 +19,7 @@ def validation_labels(files: Files) -> dict[str, str]:
     if kaggle := find_file(files, "LOC_val_solution.csv"):
         return _first_two_words(kaggle.read().replace(b",", b" "))
     if archive := find_file(files, DEVKIT):
-        content = {name: file.read() for name, file in compressed_members(archive.path)}
+        content = read_small_archive(archive.path)
         return _from_devkit(content.get("meta.mat", b""), content.get(GROUND_TRUTH, b""), archive.path)
     if (truth := find_file(files, GROUND_TRUTH)) and (meta := find_file(files, "meta.mat")):
         return _from_devkit(meta.read(), truth.read(), meta.path)

@@ -1,5 +1,6 @@
 """Reading tar files without trusting the paths in them."""
 
+import gzip
 import re
 import shutil
 import tarfile
@@ -22,8 +23,10 @@ PLAIN_NAME = re.compile(r"\w[\w.-]*")
 def _reading(location: str) -> Iterator[None]:
     try:
         yield
-    except (tarfile.TarError, EOFError, zlib.error) as error:
-        raise UserError(f"{location} is truncated or is not a plain tar file: {error}. Fetch it again.") from error
+    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise UserError(
+            f"{location} is truncated or is not a plain tar file: {str(error).splitlines()[0]}. Fetch it again."
+        ) from error
 
 
 def members(file: IO[bytes], location: str) -> list[tarfile.TarInfo]:
@@ -37,13 +40,17 @@ def members(file: IO[bytes], location: str) -> list[tarfile.TarInfo]:
     return found
 
 
-def compressed_members(path: str) -> Iterator[tuple[str, IO[bytes]]]:
+def _plain_files(tar: tarfile.TarFile) -> Iterator[tuple[str, IO[bytes]]]:
     """Each file's base name and content. Links, and folders that could lead elsewhere, are dropped."""
+    for member in tar:
+        name = base_name(member.name)
+        if member.isfile() and PLAIN_NAME.fullmatch(name) and (content := tar.extractfile(member)):
+            yield name, content
+
+
+def read_small_archive(path: str) -> dict[str, bytes]:
     with _reading(path), tarfile.open(path) as tar:
-        for member in tar:
-            name = base_name(member.name)
-            if member.isfile() and PLAIN_NAME.fullmatch(name) and (content := tar.extractfile(member)):
-                yield name, content
+        return {name: content.read() for name, content in _plain_files(tar)}
 
 
 def unpack_official_archive(files: Files, scratch: Path) -> Path | None:
@@ -57,8 +64,8 @@ def unpack_official_archive(files: Files, scratch: Path) -> Path | None:
     folder = scratch / "unpacked"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    with _reading(path):
-        for name, content in compressed_members(path):
+    with _reading(path), tarfile.open(path) as tar:
+        for name, content in _plain_files(tar):
             with (folder / name).open("wb") as file:
                 shutil.copyfileobj(content, file)
     return folder

@@ -10,23 +10,28 @@ from pivotalign_scale.errors import UserError
 from pivotalign_scale.sources.binary import class_names, require
 from pivotalign_scale.sources.contents import Blob, Contents, Files, Item, base_name, numbered_items
 
-IMAGES = re.compile(r"(?P<set>.*?)(?P<split>train|t10k|test)-images[-.]idx3-ubyte(\.gz)?$")
-FASHION_CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]  # fmt: skip
+NAME = re.compile(r"(?P<set>.*?)(?P<split>train|t10k|test)-(images[-.]idx3|labels[-.]idx1)-ubyte(\.gz)?$")
+FASHION_CLASSES = [
+    "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",
+]  # fmt: skip
 # IDX files hold no class names, and Fashion-MNIST's are named exactly like MNIST's. Its first labels tell it apart.
 FASHION_FIRST_LABELS = [9, 0, 0, 3, 0, 2, 7, 2, 5, 5, 0, 9, 5, 5, 7, 9]
 
 
 def read(files: Files) -> Contents | None:
-    found = [match for name in files if "idx3" in name and (match := IMAGES.match(name))]
+    found = [match for name in files if "-ubyte" in name and (match := NAME.match(name))]
     if not found:
         return None
     if len(sets := sorted({match["set"] for match in found})) > 1:
         raise UserError(f"SOURCE holds several sets of IDX files: {'*, '.join(sets)}*. Give a folder with only one.")
-    splits = {}
+    splits: dict[str, tuple[np.ndarray, np.ndarray, Blob]] = {}
     for match in found:
-        label_file = require(files, base_name(match[0]).replace("-images", "-labels").replace("idx3", "idx1"), "IDX")
+        name = base_name(match[0])
+        image_file = require(files, name.replace("-labels", "-images").replace("idx1", "idx3"), "IDX")
+        label_file = require(files, name.replace("-images", "-labels").replace("idx3", "idx1"), "IDX")
         split = "train" if match["split"] == "train" else "test"
-        splits[split] = _array(files[match[0]], 3), _array(label_file, 1), label_file
+        if split not in splits:
+            splits[split] = _array(image_file, 3), _array(label_file, 1), label_file
     if "train" not in splits:
         raise UserError(f"{found[0][0]} has no train-images-idx3-ubyte beside it. Give the folder with all four files.")
 

@@ -56,7 +56,7 @@ def find_source(text: str, out: Path, options: Options) -> Source:
         together = imagenet.companions(path) or [path]
         files = _list((file.name, file) for file in together)
     tars = [name for name in files if name.lower().endswith(".tar")]
-    if tars and not imagenet.has_tars(files) and not any(map(is_image, files)):
+    if tars and not imagenet.has_tars(files) and len(tars) > sum(map(is_image, files)):
         pool, validation, test = ([files[name].path for name in names] for names in split_by_name(tars))
         if not pool:  # nothing to set them against, so their names say nothing
             pool, validation, test = validation + test, [], []
@@ -74,9 +74,14 @@ def read_source(source: Source, scratch: Path, options: Options) -> Contents | F
     files = _list(walk(downloads.download(source.name, scratch))) if source.name in NAMES else source.files
     if imagenet.has_tars(files):
         return imagenet.read_tars(files, options)
-    if contents := _read_packed(files, scratch, options):
+    # A picture may lie beside a packed set, and a Parquet file of notes beside pictures: the bulk decides.
+    image_sizes = [blob.length for name, blob in files.items() if is_image(name)]
+    mostly_images = 2 * sum(image_sizes) > sum(blob.length for blob in files.values())
+    if not mostly_images and (contents := _read_packed(files, scratch, options)):
         return contents
-    if any(map(is_image, files)):
+    if image_sizes:
+        if not Path(source.name).is_dir():
+            raise UserError(f"{source.name} is one image. Give the folder of images as SOURCE.")
         return folders.read(files, Path(source.name))
     unpacked = unpack_official_archive(files, scratch)
     if unpacked and (contents := _read_packed(_list(walk(unpacked)), scratch, options)):
@@ -125,6 +130,7 @@ def _expand(pattern: str) -> list[str]:
 def _shard_source(name: str, pool: list[str], evaluation: list[str], options: Options) -> Source:
     if options.eval_shards:
         evaluation = _expand(options.eval_shards)
-    pool = [location for location in dict.fromkeys(pool) if location not in set(evaluation)]
+    held_out = set(evaluation)
+    pool = [location for location in dict.fromkeys(pool) if location not in held_out]
     files = _list((location, Path(location)) for location in pool + evaluation if not is_url(location))
     return Source(name, files, ForeignShards(pool, evaluation))

@@ -38,7 +38,9 @@ def read(files: Files, scratch: Path, options: Options) -> Contents | None:
     if len(labelled) < len(evaluation):
         notes.append(f"Not used: {len(evaluation) - len(labelled):,} evaluation images that have no label")
     pool_items = [item for name in pool for item in items[name]]
-    return Contents("Parquet files", pool_items, labelled, list(dict.fromkeys(classes)) or None, notes=notes)
+    present = dict.fromkeys(item.label for item in pool_items if item.label is not None)
+    ordered = [name for name in dict.fromkeys([*classes, *present]) if name in present] if classes else None
+    return Contents("Parquet files", pool_items, labelled, ordered, notes=notes)
 
 
 def _read_file(name: str, path: str, spool: BinaryIO, options: Options) -> tuple[list[Item], list[str]]:

@@ -20,7 +20,7 @@ from pivotalign_scale.sources.layouts import Source, find_source, read_source
 from pivotalign_scale.sources.options import Options
 from pivotalign_scale.sources.packing import Packer
 from pivotalign_scale.sources.publishing import evaluation_digests, publish
-from pivotalign_scale.sources.summary import Summary, summarise
+from pivotalign_scale.sources.summary import Summary, conflict_notes, summarise
 from pivotalign_scale.terminal import say
 
 
@@ -87,19 +87,23 @@ def _update(source: Source, out: Path, options: Options, add: bool) -> Summary:
     sources = dict(previous.sources) if previous else {}
     if sources and source.name not in sources and not add:
         raise UserError(
-            f"{out} was prepared from {', '.join(sources)}. Pass --add to add {source.name} to it, or choose another OUT."
+            f"{out} was prepared from {', '.join(sources)}. "
+            f"Pass --add to add {source.name} to it, or choose another OUT."
         )
     listed = {shard.path for split in _splits(previous) for shard in split.shards}
-    intact = [record for record in load_records(out) if record.is_intact(out)]
+    journal = load_records(out)
+    intact = [record for record in journal if record.is_intact(out)]
+    sound = listed & {record.shard for record in intact}
     state = checksum(f"{source.state()} {replace(options, workers=None)}".encode())
-    if previous and sources.get(source.name) == state and listed <= {record.shard for record in intact}:
+    if previous and sources.get(source.name) == state and sound == listed:
         with suppress(UserError):  # a damaged index is written again below
             return summarise(out, previous, options.keep_duplicates, ["Nothing has changed since the last run."])
 
     sources[source.name] = state
     own = [record for record in intact if record.source == source.name]
     others = [record for record in intact if record.source != source.name and record.shard in listed]
-    if len(sources) > 1 and (lost := _lost_shards(out, listed, intact, source)):
+    lost = sorted(listed - sound - {record.shard for record in journal if record.source == source.name})
+    if lost and len(sources) > 1:
         raise UserError(f"{out / lost[0]} is missing or changed. Mend the set first, by preparing its source again.")
     earlier_classes = previous.classes if previous else []
     scratch = out / JOURNAL / "scratch"
@@ -113,8 +117,9 @@ def _update(source: Source, out: Path, options: Options, add: bool) -> Summary:
     else:
         if (position := list(sources).index(source.name)) > 0:
             _prefix_names(contents, f"{Path(source.name).name}-{position + 1}/")
+        _note_removals(contents, [record for record in own if record.shard in listed], source, out)
         classes = _settle_classes(contents, earlier_classes, bool(others))
-        packer = Packer(out, source.name, classes, options, own, _reserved(out, listed, intact))
+        packer = Packer(out, source.name, classes, options, own, reserved=sound)
         evaluation = packer.pack(EVALUATION, contents.evaluation, set())
         unwanted = set() if options.keep_duplicates else set(evaluation_digests(others + evaluation))
         records, folds = packer.pack(POOL, contents.pool, unwanted) + evaluation, contents.folds
@@ -124,22 +129,25 @@ def _update(source: Source, out: Path, options: Options, add: bool) -> Summary:
     records = sorted(others + records, key=lambda record: list(sources).index(record.source))
     manifest = publish(out, records, classes, folds, sources, options)
     shutil.rmtree(scratch, ignore_errors=True)
-    return summarise(out, manifest, options.keep_duplicates, contents.notes)
+    return summarise(out, manifest, options.keep_duplicates, contents.notes + conflict_notes(records))
 
 
 def _splits(manifest: Manifest | None) -> list[SplitManifest]:
     return [split for split in (manifest.pool, manifest.evaluation) if split] if manifest else []
 
 
-def _reserved(out: Path, listed: set[str], intact: list[Record]) -> set[str]:
-    """A damaged shard may be written over, so that mending a set gives back the same set."""
-    return listed & {record.shard for record in intact}
-
-
-def _lost_shards(out: Path, listed: set[str], intact: list[Record], source: Source) -> list[str]:
-    """Damaged shards that this source cannot make again."""
-    own = {record.shard for record in load_records(out) if record.source == source.name}
-    return sorted(listed - own - {record.shard for record in intact})
+def _note_removals(contents: Contents, published: list[Record], source: Source, out: Path) -> None:
+    """The set follows its source, but may be the only copy left of a source that was emptied."""
+    before = {name for record in published for name in record.names}
+    gone = before.difference(item.name for item in contents.pool + contents.evaluation) if before else before
+    if len(gone) > len(before) / 2:
+        raise UserError(
+            f"{len(gone):,} of the {len(before):,} images in {out}, such as {min(gone)}, "
+            f"are no longer in {source.name}. "
+            "Choose another OUT, or put the new images in a folder of their own and pass --add."
+        )
+    if gone:
+        contents.notes.append(f"Removed images that are no longer in the source: {len(gone):,}")
 
 
 def _prefix_names(contents: Contents, prefix: str) -> None:

@@ -7,6 +7,8 @@ import numpy as np
 
 from pivotalign_scale.shards import Split, open_dataset
 from pivotalign_scale.shards.manifest import MANIFEST, UNLABELLED, Manifest
+from pivotalign_scale.sources.contents import POOL
+from pivotalign_scale.sources.journal import Record
 
 LISTED = 20
 
@@ -64,6 +66,17 @@ class Summary:
 def _listing(title: str, pairs: dict[str, str], between: str) -> list[str]:
     lines = [title, *(f"  {name}{between}{value}" for name, value in list(pairs.items())[:LISTED])]
     return [*lines, f"  ({MANIFEST} lists them all)"] if len(pairs) > LISTED else lines
+
+
+def conflict_notes(records: list[Record]) -> list[str]:
+    """Equal pool images in different classes. Only a note, since ImageNet itself has many."""
+    first: dict[int, tuple[str, str]] = {}
+    conflicts = []
+    for record in (record for record in records if record.split == POOL):
+        for name, label, digest in zip(record.names, record.labels, record.entries["digest"].tolist(), strict=True):
+            if label and digest and first.setdefault(digest, (name, label))[1] != label:
+                conflicts.append(f"{name} ({label}) = {first[digest][0]} ({first[digest][1]})")
+    return [f"Equal images with conflicting labels: {len(conflicts):,}, such as {conflicts[0]}"] if conflicts else []
 
 
 def summarise(out: Path, manifest: Manifest, duplicates_kept: bool, notes: list[str]) -> Summary:

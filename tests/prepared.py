@@ -1,0 +1,19 @@
+"""Preparing a set and looking inside it."""
+
+from pivotalign_scale.shards import decode, open_dataset
+from pivotalign_scale.sources import prepare
+
+
+def prepared(source, out, **options):
+    prepare(source, out, **{"workers": 1} | options)
+    return open_dataset(out)
+
+
+def labels_by_name(dataset, split="pool"):
+    split = getattr(dataset, split)
+    names = [*dataset.classes, None]
+    return {name: names[label] for name, label in zip(split.names(), split.labels, strict=True)}
+
+
+def pixels_by_name(split, channels=3):
+    return {name: decode(split.read(i), channels) for i, name in enumerate(split.names())}
