@@ -52,5 +52,3 @@ def timm_settings(size: int) -> dict[str, Any]:
         "first_conv": "blocks.0.0",
         "classifier": "head",
     }
-
-

@@ -1,4 +1,4 @@
-"""Five convolutions: enough for digits and Fashion-MNIST, in minutes on a laptop."""
+"""Four convolutions: enough for digits and Fashion-MNIST, in minutes on a laptop."""
 
 from typing import Any
 
@@ -25,12 +25,11 @@ class SmallCnn(PlainCnn):
     def __init__(self, num_classes: int = 1000, in_chans: int = 3, width: int = 16, batch_norm: bool = True) -> None:
         blocks: list[nn.Module] = [
             ConvBlock(in_chans, width, batch_norm, pool=True),
-            ConvBlock(width, 2 * width, batch_norm),
-            ConvBlock(2 * width, 2 * width, batch_norm, pool=True),
-            ConvBlock(2 * width, 4 * width, batch_norm),
-            ConvBlock(4 * width, 4 * width, batch_norm),
+            ConvBlock(width, 2 * width, batch_norm, pool=True),
+            ConvBlock(2 * width, 4 * width, batch_norm, pool=True),
+            ConvBlock(4 * width, 8 * width, batch_norm),
         ]
-        super().__init__(blocks, 4 * width, num_classes)
+        super().__init__(blocks, 8 * width, num_classes)
 
 
 @register_model

@@ -63,7 +63,11 @@ def describe(config: Config, classes: list[str], channels: int) -> NetworkSpec:
 def _timm_settings(backbone: str) -> timm.models.PretrainedCfg:
     source, name = timm.models.parse_model_name(backbone)
     if source:
-        load = timm.models.load_model_config_from_hf if source == "hf-hub" else timm.models._hub.load_model_config_from_path
+        load = (
+            timm.models.load_model_config_from_hf
+            if source == "hf-hub"
+            else timm.models._hub.load_model_config_from_path
+        )
         return timm.models._builder.resolve_pretrained_cfg(name, load(name)[0])
     if not timm.is_model(name):
         close = difflib.get_close_matches(name, timm.list_models(), n=3)

@@ -37,7 +37,12 @@ class WideBlock(nn.Module):
 
 class WideResNet(PlainCnn):
     def __init__(
-        self, strides: tuple[int, ...], widen: int, num_classes: int = 1000, in_chans: int = 3, drop_path_rate: float = 0.0
+        self,
+        strides: tuple[int, ...],
+        widen: int,
+        num_classes: int = 1000,
+        in_chans: int = 3,
+        drop_path_rate: float = 0.0,
     ) -> None:
         channels = 16
         blocks: list[nn.Module] = [nn.Sequential(nn.Conv2d(in_chans, channels, 3, padding=1, bias=False))]
