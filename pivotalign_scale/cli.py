@@ -1,13 +1,18 @@
 """The `pivotalign` command. Each command imports what it needs, so that --help answers at once."""
 
+import json
 import os
 import sys
+import zlib
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pivotalign_scale.errors import UserError
+
+if TYPE_CHECKING:
+    from pivotalign_scale.inference.run import Run
 
 app = typer.Typer(
     help="Train an image classifier from many images and few labels.",
@@ -21,22 +26,68 @@ Recipe = Annotated[str, typer.Option("--config", help="A recipe's name, such as 
 Overrides = Annotated[
     list[str] | None, typer.Argument(help="Settings such as train.steps=1000.", metavar="[KEY=VALUE]...")
 ]
+RunPath = Annotated[Path, typer.Argument(help="A run's folder. The run may still be in progress.", metavar="RUN")]
+Images = Annotated[
+    list[str], typer.Argument(help="Image files, folders, tar shards or prepared sets.", metavar="IMAGES...")
+]
+MovedData = Annotated[
+    str | None, typer.Option(help="The run's prepared set, if it is no longer at data.root.", metavar="PATH")
+]
 
 
 @app.command()
 def prepare(
-    source: Annotated[str, typer.Argument(help="Images in any known layout, or a data set's name.")],
-    out: Annotated[Path | None, typer.Argument(help="Where the shards go. For a named set: data/NAME.")] = None,
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="A folder of images, WebDataset shards, Parquet files, a data set's official files, or its name, "
+            "such as digits.",
+            metavar="SOURCE",
+        ),
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Argument(help="Where the shards go. The default is data/NAME.", metavar="[OUT]"),
+    ] = None,
+    size: Annotated[int, typer.Option(help="Larger images shrink to this short side.")] = 256,
+    shard_images: Annotated[int, typer.Option(help="Images a shard.")] = 1280,
+    workers: Annotated[int | None, typer.Option(help="Processes. The default is one a core.")] = None,
+    max_corrupt: Annotated[float, typer.Option(help="Share of the images that may be unusable.")] = 0.01,
+    keep_duplicates: Annotated[
+        bool, typer.Option("--keep-duplicates", help="Keep training images that equal an evaluation image.")
+    ] = False,
+    add: Annotated[bool, typer.Option("--add", help="Add SOURCE to a set that was made from another one.")] = False,
+    image_field: Annotated[str | None, typer.Option(help="The image's field in shards, or column in Parquet.")] = None,
+    label_field: Annotated[str | None, typer.Option(help="The label's field in shards, or column in Parquet.")] = None,
+    eval_shards: Annotated[str | None, typer.Option(help="Shards to evaluate on, when SOURCE is shards.")] = None,
 ) -> None:
-    """Pack images into WebDataset shards."""
+    """Pack images into WebDataset shards.
+
+    Run it again to continue after an interruption, or to follow changes in SOURCE.
+    """
     from pivotalign_scale import sources
 
-    sources.prepare(source, out or Path("data") / Path(source).name)
+    sources.prepare(
+        source,
+        out or Path("data") / Path(source).name,
+        size=size,
+        shard_images=shard_images,
+        workers=workers,
+        max_corrupt=max_corrupt,
+        keep_duplicates=keep_duplicates,
+        add=add,
+        image_field=image_field,
+        label_field=label_field,
+        eval_shards=eval_shards,
+    )
 
 
 @app.command()
 def train(config: Recipe, overrides: Overrides = None) -> None:
-    """Train a run, or resume it."""
+    """Train a run, or resume it.
+
+    For example: pivotalign train --config frozen data.root=data/mine run_dir=runs/mine
+    """
     from pivotalign_scale.config import load_config
 
     settings = load_config(config, overrides or [])
@@ -54,11 +105,143 @@ def train(config: Recipe, overrides: Overrides = None) -> None:
 
 @app.command()
 def check(config: Recipe, overrides: Overrides = None) -> None:
-    """Rehearse a training job, and project its hours. Launch it as you would the job."""
+    """Rehearse a training job, and project its hours.
+
+    Launch it as you would the job.
+    """
     from pivotalign_scale.config import load_config
     from pivotalign_scale.engine.check import check
 
     check(load_config(config, overrides or []))
+
+
+@app.command()
+def evaluate(
+    run: RunPath,
+    data: Annotated[
+        str | None,
+        typer.Argument(help="A prepared set or a folder of labelled images, matched by class name.", metavar="[DATA]"),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="Also write every figure as JSON.", metavar="FILE.json")] = None,
+) -> None:
+    """Score a run, on its own evaluation set or on DATA.
+
+    Prints top-1, top-5, balanced accuracy, calibration error, scores by class and the commonest confusions.
+    """
+    from pivotalign_scale.inference.evaluate import describe, evaluate
+    from pivotalign_scale.inference.outputs import output_file
+
+    opened = _open(run)
+    result = evaluate(opened, data)
+    opened.ranks.say(describe(result))
+    if out and opened.ranks.is_main:
+        with output_file(out) as file:
+            file.write(json.dumps(result.model_dump(), indent=2).encode())
+
+
+@app.command()
+def predict(
+    run: RunPath, images: Images, out: Annotated[Path, typer.Option(help="The table to write.", metavar="FILE.csv")]
+) -> None:
+    """Classify images into a table.
+
+    Its columns are path, label, confidence and pivot. An unreadable image is named, and the rest go on.
+    """
+    from pivotalign_scale.inference.pictures import Pictures
+    from pivotalign_scale.inference.predict import predict
+
+    predict(_open(run), Pictures(images), out)
+
+
+@app.command()
+def embed(
+    run: RunPath,
+    images: Images,
+    out: Annotated[Path, typer.Option(help="A .npz or .npy file.", metavar="FILE")],
+    features: Annotated[bool, typer.Option("--features", help="The backbone's output, not the embedding.")] = False,
+) -> None:
+    """Write a vector for each image.
+
+    FILE.npz holds the arrays `paths` and `embeddings`. FILE.npy holds the embeddings, with FILE.paths.csv beside it.
+    """
+    from pivotalign_scale.inference.embed import embed
+    from pivotalign_scale.inference.pictures import Pictures
+
+    embed(_open(run), Pictures(images), out, features=features)
+
+
+@app.command()
+def suggest(
+    run: RunPath,
+    count: Annotated[int, typer.Option(help="How many images to suggest.", metavar="N", min=1)],
+    out: Annotated[Path, typer.Option(help="The table to write.", metavar="FILE.csv")],
+    images: Annotated[
+        Path | None, typer.Option(help="A new folder for copies of the images, named by line.", metavar="FOLDER")
+    ] = None,
+    data: MovedData = None,
+) -> None:
+    """Choose the images to label next.
+
+    Fill in the table's label column, and train with data.labels=FILE.csv. It also holds the labels that the run had.
+    """
+    from pivotalign_scale.inference.suggest import next_round, suggest
+
+    opened = _open(run)
+    chosen = suggest(opened, count, out, data=data, images=images)
+    opened.ranks.say(f"Wrote {len(chosen):,} suggestions to {out}. {next_round(opened, out)}")
+
+
+@app.command()
+def export(
+    run: RunPath,
+    out: Annotated[Path, typer.Option(help="FILE.onnx, or a new folder for timm to load.", metavar="PATH")],
+) -> None:
+    """Export the model to ONNX or timm.
+
+    The export is run against the original before it is written.
+    """
+    from pivotalign_scale.inference.export import export
+    from pivotalign_scale.terminal import say
+
+    say(f"Wrote {out}. Its logits are within {export(run, out):.1g} of the run's.")
+
+
+@app.command()
+def report(
+    run: RunPath,
+    against: Annotated[Path | None, typer.Option(help="A run to set beside it.", metavar="OTHER_RUN")] = None,
+    out: Annotated[Path | None, typer.Option(help="The default is RUN/report.html.", metavar="FILE.html")] = None,
+    classes: Annotated[
+        list[str] | None, typer.Option("--class", help="A class to show in detail. Repeat it for more.", metavar="NAME")
+    ] = None,
+    data: MovedData = None,
+) -> None:
+    """Write one HTML page about a run.
+
+    It shows the sub-classes, a map of the embeddings, confusions, confident mistakes and the training curves.
+    """
+    from pivotalign_scale.distributed import Ranks
+    from pivotalign_scale.reports import write_report
+
+    write_report(run, Ranks.join(), against=against, out=out, data=data, classes=classes or [])
+
+
+def _open(run: Path) -> "Run":
+    from pivotalign_scale.distributed import Ranks
+    from pivotalign_scale.inference.run import Run
+
+    return Run(run, Ranks.join())
+
+
+def _first_on_node_to_say(message: str) -> bool:
+    """Ranks that fail alike need print only once. torchrun gives each attempt a folder on every node."""
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    if error_file.name == "error.json":
+        try:
+            (error_file.parent.parent / f"said-{zlib.crc32(message.encode())}").touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+    return True
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -67,7 +250,9 @@ def main(arguments: list[str] | None = None) -> None:
     except UserError as error:
         from pivotalign_scale.terminal import printable
 
-        print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
+        message = f"Error: {printable(str(error))}"
+        if _first_on_node_to_say(message):
+            print(message, file=sys.stderr, flush=True)
         sys.exit(1)
     except SystemExit:
         # Only on an orderly end: after an error the other ranks may never join the teardown.

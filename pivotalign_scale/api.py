@@ -1,0 +1,81 @@
+"""The Python API. Everything here is also a name of `pivotalign_scale` itself."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pivotalign_scale.config import Config, load_config
+from pivotalign_scale.config.recipes import validate
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.inference.evaluate import evaluate
+from pivotalign_scale.inference.measures import Evaluation
+from pivotalign_scale.inference.passes import Answers, Vectors, join, over_images
+from pivotalign_scale.inference.pictures import Input, Pictures
+from pivotalign_scale.inference.predict import Prediction, predictions
+from pivotalign_scale.inference.run import Run
+from pivotalign_scale.methods.assignment import assign, own_similarities, solve_potentials
+from pivotalign_scale.methods.bank import Bank
+from pivotalign_scale.methods.cluster_labels import class_kernel, cluster_labels, scale_columns
+from pivotalign_scale.methods.losses import contrastive_loss, mean_positive, pivot_loss, pivot_sums, pseudo_label_loss
+
+__all__ = [
+    "Bank", "Config", "Evaluation", "Model", "Prediction", "Ranks", "UserError", "assign", "class_kernel",
+    "cluster_labels", "contrastive_loss", "load", "load_config", "mean_positive", "own_similarities", "pivot_loss",
+    "pivot_sums", "pseudo_label_loss", "scale_columns", "solve_potentials", "train",
+]  # fmt: skip
+
+
+def train(config: Config | Mapping[str, Any] | str | Path) -> dict[str, Any]:
+    """Train or resume a run, and return its summary. `config` may also be nested settings, or a recipe."""
+    from pivotalign_scale.engine import loop  # Slow to import, and prediction does not need it.
+
+    return loop.train(load_config(config) if isinstance(config, str | Path) else validate(config))
+
+
+def load(run: str | Path, ranks: Ranks | None = None) -> "Model":
+    """A run's model, on the GPU if there is one. Pass `Ranks()` for this process's CPU alone."""
+    return Model(Run(run, ranks or Ranks.join()))
+
+
+class Model:
+    """`images` are one or more paths (of files, folders or shards), encoded images, PIL images or uint8 arrays.
+
+    An unreadable image gives a warning and no row.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.classes = run.classes
+        self.network = run.network
+
+    def predict(self, images: Input | Iterable[Input]) -> list[Prediction]:
+        batches = self._answers(images, "none")
+        return [row for batch in batches for row in predictions(batch, _names(batch), self.classes)]
+
+    def embed(self, images: Input | Iterable[Input], *, features: bool = False) -> tuple[list[str], np.ndarray]:
+        """The paths, and a row for each: the unit-length embedding, or with `features` the backbone's output."""
+        batches = list(self._answers(images, "features" if features else "embedding"))
+        if not batches:
+            raise UserError("There are no images to embed.")
+        answers = join(batches)
+        return _names(answers), answers.vectors
+
+    def evaluate(self, data: str | Path | None = None) -> Evaluation:
+        """On the run's evaluation set, another prepared set, or a folder of labelled images."""
+        return evaluate(self._run, data)
+
+    def _answers(self, images: Input | Iterable[Input], vectors: Vectors) -> Iterator[Answers]:
+        several = images.ndim == 4 if isinstance(images, np.ndarray) else not isinstance(images, Input)
+        pictures = Pictures(images if several else [images])  # type: ignore[arg-type, list-item]
+        for batch in over_images(self.network, pictures.read, pictures, self._run.ranks, vectors):
+            for picture, reason in batch.failures:
+                warnings.warn(f"Skipped {picture.name!r}: {reason}", stacklevel=2)
+            yield batch
+
+
+def _names(answers: Answers) -> list[str]:
+    return [picture.name for picture in answers.keys]

@@ -1,0 +1,57 @@
+"""`pivotalign embed`: a vector for each image, in NumPy's formats."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+from zipfile import ZipFile
+
+import numpy as np
+
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.inference.outputs import csv_lines, output_file
+from pivotalign_scale.inference.passes import Answers
+from pivotalign_scale.inference.pictures import Pictures
+from pivotalign_scale.inference.predict import write_answers
+from pivotalign_scale.inference.run import Run
+
+
+def embed(run: Run, pictures: Pictures, out: Path, *, features: bool = False) -> None:
+    """`features` asks for the backbone's output, not the embedding in which the pivots lie."""
+    if out.suffix not in (".npz", ".npy"):
+        raise UserError(f"{out} must end in .npz (paths and embeddings) or .npy (embeddings, with a CSV of paths).")
+    write_answers(run, pictures, "features" if features else "embedding", partial(_write, out), out)
+
+
+def _write(out: Path, batches: Iterator[Answers]) -> None:
+    # An array's shape comes before its rows, and is known only at the end. Until then the rows wait on disk.
+    with output_file(out) as file, TemporaryFile(dir=out.parent) as vectors, TemporaryFile(dir=out.parent) as names:
+        count, width, longest = 0, 0, 1
+        for batch in batches:
+            vectors.write(batch.vectors.astype("<f4").tobytes())
+            names.writelines(json.dumps(picture.name).encode() + b"\n" for picture in batch.keys)
+            count, width = count + len(batch.keys), batch.vectors.shape[1]
+            longest = max([longest, *(len(picture.name) for picture in batch.keys)])
+        vectors.seek(0), names.seek(0)
+        paths = map(json.loads, names)
+
+        if out.suffix == ".npy":
+            shutil.copyfileobj(vectors, _after_header(file, "<f4", count, width))
+            with output_file(out.with_suffix(".paths.csv")) as table:
+                table.write(csv_lines([["path"]]))
+                table.writelines(csv_lines([[path]]) for path in paths)
+            return
+        with ZipFile(file, "w") as archive:
+            with archive.open("embeddings.npy", "w", force_zip64=True) as member:
+                shutil.copyfileobj(vectors, _after_header(member, "<f4", count, width))
+            with archive.open("paths.npy", "w", force_zip64=True) as member:
+                text = f"<U{longest}"
+                _after_header(member, text, count).writelines(np.array(path, text).tobytes() for path in paths)
+
+
+def _after_header(file: IO[bytes], dtype: str, *shape: int) -> IO[bytes]:
+    np.lib.format.write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": shape})
+    return file

@@ -1,0 +1,122 @@
+"""The images that a user points at: files, folders, tar shards, prepared sets, or images in memory."""
+
+import io
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.shards import Split, find_images, open_dataset
+from pivotalign_scale.shards.files import is_image, walk
+from pivotalign_scale.shards.images import clean
+from pivotalign_scale.shards.manifest import MANIFEST
+from pivotalign_scale.shards.remote import is_url
+from pivotalign_scale.sources.archives import members
+from pivotalign_scale.sources.contents import Blob
+
+Input = str | Path | bytes | Image.Image | np.ndarray
+
+
+class InSplit(NamedTuple):
+    split: int
+    image: int
+
+
+class Picture(NamedTuple):
+    name: str
+    place: str | Blob | InSplit | bytes
+    """A file's path, a part of a tar, an image of a prepared set, or the encoded image itself."""
+
+
+class Folder(NamedTuple):
+    path: Path
+
+    def pictures(self) -> Iterator[Picture]:
+        return (Picture(entry.path, entry.path) for name, entry in walk(self.path) if is_image(name))
+
+
+class Tar(NamedTuple):
+    path: Path
+
+    def pictures(self) -> Iterator[Picture]:
+        try:
+            with self.path.open("rb") as file:
+                listing = members(file, str(self.path))
+        except OSError as error:
+            raise UserError(f"Cannot read {self.path}: {error.strerror}.") from error
+        for member in listing:
+            if is_image(member.name):
+                yield Picture(f"{self.path}/{member.name}", Blob(str(self.path), member.offset_data, member.size, 0))
+
+
+class Prepared(NamedTuple):
+    number: int
+    split: Split
+
+    def pictures(self) -> Iterator[Picture]:
+        return (Picture(name, InSplit(self.number, image)) for image, name in enumerate(self.split.names()))
+
+
+class Pictures:
+    """Listed afresh on each pass, so that millions of files are never in memory at once."""
+
+    def __init__(self, inputs: Iterable[Input]) -> None:
+        self._splits: list[Split] = []
+        self._parts = [part for number, given in enumerate(inputs) for part in self._parts_of(given, number)]
+
+    def __iter__(self) -> Iterator[Picture]:
+        for part in self._parts:
+            yield from [part] if isinstance(part, Picture) else part.pictures()
+
+    def count(self) -> int:
+        return sum(1 for _ in self)
+
+    def read(self, picture: Picture) -> bytes:
+        place = picture.place
+        if isinstance(place, InSplit):
+            return self._splits[place.split].read(place.image)
+        if isinstance(place, Blob):
+            return place.read()
+        return place if isinstance(place, bytes) else Path(place).read_bytes()
+
+    def _parts_of(self, given: Input, number: int) -> Iterable[Picture | Folder | Tar | Prepared]:
+        if not isinstance(given, str | Path):
+            return [Picture(str(number), _encoded(given))]
+        if is_url(str(given)):
+            return self._prepared(str(given))
+        path = Path(given).expanduser()
+        if path.is_file():
+            return [Tar(path) if path.suffix.lower() == ".tar" else Picture(str(path), str(path))]
+        if not path.is_dir():
+            raise UserError(f"{given} does not exist. Give image files, folders, tar shards or a prepared set.")
+        if any(find_images(path)):
+            return [Folder(path)]
+        if (path / MANIFEST).exists():
+            return self._prepared(str(path))
+        if tars := [Tar(Path(entry)) for name, entry in walk(path) if name.lower().endswith(".tar")]:
+            return tars
+        raise UserError(f"Found no images or tar shards in {given}.")
+
+    def _prepared(self, root: str) -> list[Prepared]:
+        dataset, first = open_dataset(root), len(self._splits)
+        self._splits += filter(None, (dataset.pool, dataset.evaluation))
+        return [Prepared(number, split) for number, split in enumerate(self._splits[first:], first)]
+
+
+def _encoded(image: bytes | Image.Image | np.ndarray) -> bytes:
+    """Without loss, so that an image in memory takes the same road as a file."""
+    if isinstance(image, bytes):
+        return image
+    if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.ndim > 1 and image.shape[2:] in [(), (3,)]:
+        image = Image.fromarray(image)
+    if not isinstance(image, Image.Image):
+        raise UserError(
+            f"Cannot take this {type(image).__name__} as an image. "
+            "Give a path, encoded bytes, a PIL image, or a uint8 array of height x width or height x width x 3."
+        )
+    file = io.BytesIO()
+    clean(image, 3, None).save(file, "PPM")
+    return file.getvalue()

@@ -1,0 +1,80 @@
+"""A run's network beside the data that it was trained on."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.hardware import tune_for
+from pivotalign_scale.inference.passes import Answers, Vectors, join, over_features, over_images, with_progress
+from pivotalign_scale.inference.scoring import EvaluationSet, evaluation_set
+from pivotalign_scale.inference.trained import load_network
+from pivotalign_scale.loading.centre_crops import Crops
+from pivotalign_scale.loading.feature_cache import FeatureCache, unreadable
+from pivotalign_scale.run_folder import RunFolder
+from pivotalign_scale.shards import Dataset, Split, open_dataset
+
+
+class Run:
+    """Finished or in progress. Opening it needs only the folder."""
+
+    def __init__(self, path: str | Path, ranks: Ranks) -> None:
+        tune_for(ranks.device)
+        self.ranks, self.folder = ranks, RunFolder(path)
+        self.network = load_network(path, ranks)
+        self.config, self.classes = self.folder.config(), self.network.spec.classes
+
+    def open(self, root: str | Path) -> Dataset:
+        return open_dataset(root, Path(self.config.data.cache_dir).expanduser(), self.config.data.cache_gb)
+
+    def own_data(self, moved_to: str | Path | None = None) -> Dataset:
+        """The run knows its labelled images by their places in the pool, so no other set will do."""
+        root = moved_to or self.config.data.root
+        try:
+            dataset = self.open(root)
+        except UserError as error:
+            if moved_to:
+                raise
+            raise UserError(f"The run's data does not open. If it has moved, say where with --data. {error}") from error
+        if dataset.fingerprint != self.folder.record().data_fingerprint:
+            raise UserError(
+                f"{root} holds other images than {self.folder.path} was trained on. "
+                "Give the original set with --data, or train a new run on this one."
+            )
+        return dataset
+
+    def evaluation_set(self, dataset: Dataset) -> EvaluationSet | None:
+        labels = self.folder.labels()
+        return evaluation_set(dataset, labels["holdout_ids"], labels["holdout_labels"])
+
+    def answer(self, dataset: Dataset, split: Split, ids: np.ndarray, vectors: Vectors = "none") -> Answers:
+        """For the images `ids`, which are sorted and become the keys."""
+        name = "pool" if split is dataset.pool else "evaluation"
+        batches: Iterator[Answers]
+        if files := self._cached_features(dataset, name, len(split)):
+            parts = np.split(ids, ids.searchsorted([held.stop for held in files.values()])[:-1])
+            wanted = zip(files.items(), parts, strict=True)
+            loaders = [partial(_load_features, path, held, part) for (path, held), part in wanted if len(part)]
+            batches = over_features(self.network, loaders, self.ranks, vectors)
+        else:
+            batches = over_images(self.network, split.read, ids.tolist(), self.ranks, vectors)
+        return join(with_progress(batches, f"Reading the {name} images", len(ids), self.ranks))
+
+    def _cached_features(self, dataset: Dataset, name: str, count: int) -> dict[Path, range]:
+        """Empty unless every rank has them all."""
+        if not self.config.model.freeze:
+            return {}
+        files = FeatureCache(self.config, dataset, self.network, self.ranks).files(name, count)
+        return files if all(self.ranks.collect(all(path.exists() for path in files))) else {}
+
+
+def _load_features(path: Path, held: range, ids: np.ndarray) -> Crops:
+    features = load_file(path)["features"][torch.from_numpy(ids - held.start)]
+    centres = features[:, 0] if features.ndim == 3 else features
+    bad = unreadable(centres).numpy()
+    return Crops(ids[~bad].tolist(), centres[~bad], [(key, "it does not decode") for key in ids[bad].tolist()])
