@@ -38,9 +38,11 @@ def choose_labels(dataset: Dataset, spec: str, seed: int, holdout: float = 0.0) 
     counts = _class_counts(labels, classes)
     if not counts.all():
         empty = [name for name, count in zip(classes, counts, strict=True) if not count]
+        added = classes[len(dataset.classes) :]
         raise UserError(
             f"With data.labels={spec}, {len(empty)} of {len(classes)} classes have no labelled image: "
             f"{', '.join(empty[:10])}. Label at least one image of each."
+            + (f" These labels in the file are not the set's classes: {', '.join(added[:10])}." if added else "")
         )
     if len(classes) < 2:
         raise UserError(f"With data.labels={spec}, training has only the classes {classes}. It needs at least two.")

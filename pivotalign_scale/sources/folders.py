@@ -155,11 +155,11 @@ def _apply_tables(root: Path, tables: list[str], names: list[str], folder_labels
     # Folders such as `images/` or `2024/` are not classes. They are if the table uses their names too.
     in_table = {key(row.label) for row in rows.values()}
     folders_are_classes = any(key(name) in in_table for name in folder_names)
-    labels = list(folder_labels) if folders_are_classes else [None] * len(names)
+    labels = [label if folders_are_classes else None for label in folder_labels]
     spelling = respell((row.label for row in rows.values()), folder_names if folders_are_classes else [])
     for i, row in rows.items():
-        if (folder := labels[i]) and key(folder) != key(row.label):
-            problem = f"{row.path} is labelled {row.label!r}, but lies in the class folder {folder!r}."
+        if (by_folder := labels[i]) and key(by_folder) != key(row.label):
+            problem = f"{row.path} is labelled {row.label!r}, but lies in the class folder {by_folder!r}."
             raise tables_by_image[i].error(row, problem)
         labels[i] = spelling[row.label]
     return labels

@@ -21,6 +21,7 @@ from pivotalign_scale.sources.convert import digest
 from pivotalign_scale.sources.fields import choose_field, label_text
 from pivotalign_scale.sources.journal import ENTRY, Record
 from pivotalign_scale.sources.options import Options
+from pivotalign_scale.sources.parallel import in_parallel
 from pivotalign_scale.terminal import progress
 
 IMAGE_FIELDS = tuple(suffix[1:] for suffix in IMAGE_SUFFIXES)
@@ -46,7 +47,7 @@ def index_shards(shards: ForeignShards, source: str, old: list[Record], out: Pat
     }
     jobs = [(source, split, location, options) for location, split in splits.items() if location not in records]
     with progress("Indexing shards", len(splits), done=len(records)) as advance:
-        for record in options.in_parallel(_index_shard, jobs):
+        for record in in_parallel(_index_shard, jobs, options.workers):
             record.save(out)
             records[record.shard] = record
             advance(1)

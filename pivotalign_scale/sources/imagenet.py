@@ -8,6 +8,7 @@ from pivotalign_scale.sources.annotations import DEVKIT, validation_labels
 from pivotalign_scale.sources.archives import members
 from pivotalign_scale.sources.contents import Blob, Contents, Files, Item, base_name, find_file
 from pivotalign_scale.sources.options import Options
+from pivotalign_scale.sources.parallel import in_parallel
 from pivotalign_scale.terminal import progress
 
 TRAIN, VALIDATION = "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar"
@@ -32,7 +33,7 @@ def read_tars(files: Files, options: Options) -> Contents:
         raise UserError(f"{train.path} does not hold one tar a class, as the official file does.")
     pool = []
     with progress("Listing the classes", len(class_tars)) as advance:
-        listings = options.in_parallel(_inside, [(blob,) for blob in class_tars.values()])
+        listings = in_parallel(_inside, [(blob,) for blob in class_tars.values()], options.workers)
         for wnid, images in zip(class_tars, listings, strict=True):
             pool += [Item(f"train/{wnid}/{name}", wnid, blob) for name, blob in images.items() if is_image(name)]
             advance(1)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from pivotalign_scale.errors import UserError
 from pivotalign_scale.shards.files import is_image, walk
@@ -113,7 +113,7 @@ def _expand(pattern: str) -> list[str]:
     """The shards that a folder, or a pattern with braces or (for local files) wildcards, stands for."""
     try:
         parts = list(braceexpand(pattern))
-    except UnbalancedBracesError as error:
+    except ValueError as error:
         raise UserError(f"The braces in {pattern} do not pair up. Write it like train-{{000..127}}.tar.") from error
     if is_url(pattern):
         return parts

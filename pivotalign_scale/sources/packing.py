@@ -15,6 +15,7 @@ from pivotalign_scale.sources.contents import Blob, Item
 from pivotalign_scale.sources.convert import Stored, convert_all, digest
 from pivotalign_scale.sources.journal import ENTRY, Record
 from pivotalign_scale.sources.options import Options
+from pivotalign_scale.sources.parallel import in_parallel
 from pivotalign_scale.terminal import progress
 
 JOB_IMAGES = 1024
@@ -53,7 +54,7 @@ class Packer:
         with progress(f"Packing the {split} images", len(items), done=len(items) - len(todo)) as advance:
 
             def converted() -> Iterator[Stored | str]:
-                for results in self.options.in_parallel(convert_all, _jobs(todo, self.options.size)):
+                for results in in_parallel(convert_all, _jobs(todo, self.options.size), self.options.workers):
                     advance(len(results))
                     yield from results
 
