@@ -54,7 +54,9 @@ def suggest(
 
 def next_round(run: Run, table: Path) -> str:
     folder = run.folder.path.resolve()
-    settings = [f"data.labels={table}", f"run_dir={folder}-next", f"model.init_from={folder}"]
+    settings = [f"data.labels={table}", f"run_dir={folder}-next"]
+    if not run.config.data.holdout:  # The next holdout is drawn afresh, and may take images that this run learned.
+        settings.append(f"model.init_from={folder}")
     command = shlex.join(["pivotalign", "train", "--config", str(folder / "config.yaml"), *settings])
     return f"Fill in its label column, then start the next round:\n  {command}"
 

@@ -59,7 +59,9 @@ def near_pivots(subject: Subject, album: Album, classes: list[int], runs: int) -
     gallery = {}
     for label in classes[: MOST_NEAR_PIVOTS // (runs * per_class * IMAGES_A_PIVOT)]:
         members = np.bincount(pool.pivot[pool.predicted == label], minlength=per_class).tolist()
-        nearest = (-subject.pivots[label] @ pool.vectors.T).argsort(1)[:, :IMAGES_A_PIVOT]
+        distances = 1 - subject.pivots[label] @ pool.vectors.T
+        # An image comes first under the pivot that it is nearest to, or close pivots would all show the same ones.
+        nearest = (distances + 2 * (distances > distances.min(0))).argsort(1)[:, :IMAGES_A_PIVOT]
         thumbnails = [[album.thumbnail(pool.keys[row]) for row in rows] for rows in nearest]
         gallery[label] = list(map(Pivot, members, thumbnails))
     return gallery

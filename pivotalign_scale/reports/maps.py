@@ -11,11 +11,13 @@ from sklearn.manifold import TSNE
 from pivotalign_scale.reports.drawing import as_image, new_axes
 from pivotalign_scale.reports.study import Study, Subject, true_labels
 
-MOST_POINTS, LEAST_POINTS = 1500, 5
+MOST_POINTS, LEAST_POINTS = 1500, 3
 _PAIRED = [to_hex(colormaps["tab20"](index)) for index in range(20)]
 CLASS_COLOURS = _PAIRED[::2] + _PAIRED[1::2]
 PIVOT_COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8c6d31", "#7b4fc9"]
-NO_PIVOT = "#94a3b8"
+NO_PIVOT, PIVOT_STAR = "#64748b", "#fde047"
+# In median distances from the middle of the class.
+ZOOM_RADIUS = 3.5
 
 
 class Maps(NamedTuple):
@@ -46,21 +48,18 @@ def maps(study: Study, shown: list[int]) -> Maps | None:
     layouts = [_lay_out(own, subject.pivots[shown]) for subject, own in zip(subjects, embeddings, strict=True)]
     colours = _pivot_colours(subjects, embeddings, labels)
     wrong = [(own.predicted[rows] != labels) & bool(study.scored) for own in answers]
-    # Beside another run, a cross is a mistake of this run alone, and a ring is one that it alone avoids.
-    marks = [(wrong[0], np.zeros_like(wrong[0]))]
-    if len(wrong) == 2:
-        marks = [(own & ~other, other & ~own) for own, other in (wrong, wrong[::-1])]
+    crossed = [wrong[0] & ~wrong[1], wrong[1] & ~wrong[0]] if len(wrong) == 2 else wrong
 
     class_colours = np.array([CLASS_COLOURS[shown.index(label)] for label in labels])
     zooms = {
         label: [
-            _zoom(layout.points[own], layout.pivots[place], colours[own], crosses[own], rings[own])
-            for layout, (crosses, rings) in zip(layouts, marks, strict=True)
+            _zoom(layout.points[own], layout.pivots[place], colours[own], crosses[own])
+            for layout, crosses in zip(layouts, crossed, strict=True)
         ]
         for place, label in enumerate(shown)
         if (own := labels == label).any()
     }
-    return Maps([_whole(layout, class_colours) for layout in layouts], zooms, len(rows))
+    return Maps([_whole(layout, class_colours, 12 / len(layouts)) for layout in layouts], zooms, len(rows))
 
 
 def _lay_out(embeddings: np.ndarray, pivots: np.ndarray) -> Layout:
@@ -79,22 +78,24 @@ def _pivot_colours(subjects: list[Subject], embeddings: list[np.ndarray], labels
     return np.full(len(labels), NO_PIVOT)
 
 
-def _whole(layout: Layout, colours: np.ndarray) -> str:
-    axes = new_axes(6.4, 5.6)
-    axes.scatter(*layout.points.T, c=colours, s=12, alpha=0.8, linewidths=0)
-    return _with_pivots(axes, layout.pivots.reshape(-1, 2))
+def _whole(layout: Layout, colours: np.ndarray, width: float) -> str:
+    axes = new_axes(width, 5.6)
+    axes.scatter(*layout.points.T, c=colours, s=14, alpha=0.8, linewidths=0)
+    return _with_pivots(axes, layout.pivots.reshape(-1, 2), PIVOT_STAR)
 
 
-def _zoom(points: np.ndarray, pivots: np.ndarray, colours: np.ndarray, crosses: np.ndarray, rings: np.ndarray) -> str:
+def _zoom(points: np.ndarray, pivots: np.ndarray, colours: np.ndarray, crossed: np.ndarray) -> str:
+    # A few strays lie all over the map, and framing them would undo the zoom.
+    distances = np.linalg.norm(points - np.median(points, axis=0), axis=1)
+    near = distances <= ZOOM_RADIUS * np.median(distances)
     axes = new_axes(2.4, 2.0)
-    axes.scatter(*points.T, c=colours, s=16, alpha=0.85, linewidths=0)
-    axes.scatter(*points[crosses].T, marker="x", c="#b91c1c", s=26, linewidths=0.9)
-    axes.scatter(*points[rings].T, facecolors="none", edgecolors="#0f172a", s=40, linewidths=0.8)
-    return _with_pivots(axes, pivots)
+    axes.scatter(*points[near & ~crossed].T, c=colours[near & ~crossed], s=14, alpha=0.8, linewidths=0)
+    axes.scatter(*points[near & crossed].T, c=colours[near & crossed], marker="x", s=24, linewidths=1.1)
+    return _with_pivots(axes, pivots, np.take(PIVOT_COLOURS, np.arange(len(pivots)), mode="wrap"))
 
 
-def _with_pivots(axes: Axes, pivots: np.ndarray) -> str:
-    axes.scatter(*pivots.T, marker="*", c="#fde047", edgecolors="#0f172a", s=110, linewidths=0.7)
-    axes.margins(0.08)
+def _with_pivots(axes: Axes, pivots: np.ndarray, colours: np.ndarray | str) -> str:
+    axes.scatter(*pivots.T, marker="*", c=colours, edgecolors="#0f172a", s=150, linewidths=0.8)
+    axes.margins(0.06)
     axes.set_axis_off()
     return as_image(axes)
