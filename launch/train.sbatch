@@ -20,7 +20,8 @@ if [[ ${1:-} == --check ]]; then
 fi
 : "${1:?Give a recipe, as in: sbatch launch/train.sbatch configs/imagenet_10pct.yaml}"
 
-ranks=$((SLURM_JOB_NUM_NODES * ${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}))
+gpus=${SLURM_GPUS_ON_NODE:-$(nvidia-smi --list-gpus 2>/dev/null | grep -c ^GPU)}
+ranks=$((SLURM_JOB_NUM_NODES * ${RANKS_PER_NODE:-$((gpus > 0 ? gpus : 1))}))
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 launch=(
     --num_machines "$SLURM_JOB_NUM_NODES" --num_processes "$ranks" --dynamo_backend no
@@ -33,18 +34,9 @@ launch=(
 # Accelerate dies of USR1 instead of passing it on, so the ranks watch for a file.
 export PIVOTALIGN_STOP_FILE="$PWD/.pivotalign-stop-$SLURM_JOB_ID"
 rm -f "$PIVOTALIGN_STOP_FILE"
-requeue=false
-stop_and_requeue() {
-    requeue=true
-    touch "$PIVOTALIGN_STOP_FILE"
-}
-# TERM also comes from scancel, and a cancelled job must stay cancelled.
-stop_or_requeue() {
-    touch "$PIVOTALIGN_STOP_FILE"
-    scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]' && requeue=true
-}
-trap stop_and_requeue USR1
-trap stop_or_requeue TERM
+trap 'touch "$PIVOTALIGN_STOP_FILE"; out_of_time=yes' USR1
+trap 'touch "$PIVOTALIGN_STOP_FILE"' TERM
+out_of_time=
 
 # The node's rank must expand inside its own task. The arguments pass through as they are, unexpanded.
 srun --kill-on-bad-exit --cpus-per-task "${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" \
@@ -58,7 +50,9 @@ wait "$step"
 status=$?
 rm -f "$PIVOTALIGN_STOP_FILE"
 
-if $requeue && [[ $command == train ]]; then
+# A pre-emption's grace time signals only the ranks, so ask SLURM. A cancelled job is no longer RUNNING, and stays so.
+job=$(scontrol show job "$SLURM_JOB_ID")
+if [[ $command == train && $job == *JobState=RUNNING* && ($out_of_time || $job == *" PreemptTime="[0-9]*) ]]; then
     echo "Requeueing job $SLURM_JOB_ID."
     scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -17,6 +17,8 @@ from pivotalign_scale.terminal import say
 
 T = TypeVar("T")
 DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# PyTorch has renamed it, and warns of the old name.
+ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
 class Piece(NamedTuple):
@@ -45,6 +47,8 @@ class Ranks:
         device = torch.device("cpu")
         if torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("true", "1"):
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            if device.index >= torch.cuda.device_count():
+                raise UserError(f"This node has {torch.cuda.device_count()} GPUs, but more ranks. Start one a GPU.")
             torch.cuda.set_device(device)
         timeout = timedelta(seconds=timeout_s)
         if "RANK" in os.environ and not dist.is_initialized():
@@ -72,12 +76,20 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
+    def largest(self, *numbers: int) -> list[int]:
+        """Of each number, over ranks. Unlike `collect` it stays quick on a thousand ranks, but it waits for the GPU."""
+        if self.size == 1:
+            return list(numbers)
+        tensor = torch.tensor(numbers, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
     def gather(self, rows: Tensor) -> Tensor:
         """Every rank's rows, in rank order."""
         if self.size == 1:
             return rows
         everyone = rows.new_empty(self.size * len(rows), *rows.shape[1:])
-        dist.all_gather_into_tensor(everyone, rows.contiguous())
+        getattr(dist, ALL_GATHER)(everyone, rows.contiguous())
         return everyone
 
     def start_gather(self, rows: Tensor) -> Callable[[], Tensor]:
@@ -85,7 +97,7 @@ class Ranks:
         if self.size == 1:
             return lambda: rows
         everyone = rows.new_empty(self.size * len(rows), *rows.shape[1:])
-        work = dist.all_gather_into_tensor(everyone, rows.contiguous(), async_op=True)
+        work = getattr(dist, ALL_GATHER)(everyone, rows.contiguous(), async_op=True)
 
         def wait() -> Tensor:
             work.wait()

@@ -1,13 +1,12 @@
 """Every back end on two real gloo ranks, against one process. DDP is in `make test`; the rest are slow."""
 
-import json
-
 import pytest
 import torch
 
 from pivotalign_scale.run_folder import RunFolder
 from tests import runs
-from tests.runs import BATCHNORM_AND_DROP_PATH, NO_BATCHNORM, assert_same_run, evidence, tiny, train, train_on_two_ranks
+from tests.runs import BATCHNORM_AND_DROP_PATH, SMOOTH, assert_same_run, tiny, train
+from tests.watched import evidence, train_on_ranks
 
 BACKENDS = ["ddp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp2", "zero1", "zero2", "zero3"))]
 VIT = [
@@ -16,16 +15,22 @@ VIT = [
     "optimizer={name: adamw, lr: 1e-4, layer_decay: 0.8, clip_norm: 0.5}",
     "method.teacher=true",
 ]
-PRINTED = [*NO_BATCHNORM, "method.weak_gradient=true", "optimizer.clip_norm=1"]
+PRINTED = [*SMOOTH, "method.weak_gradient=true", "optimizer.clip_norm=1"]
 # Each case: the settings, then what only the two ranks add.
 CASES = {
-    "plain": (NO_BATCHNORM, []),
+    "plain": (SMOOTH, []),
     "printed": (PRINTED, []),
     "accumulated": (PRINTED, ["train.micro_batch=2", "train.activation_checkpointing=true"]),
     "vit": (VIT, ["train.activation_checkpointing=true"]),
-    "fixmatch": ([*NO_BATCHNORM, "method.name=fixmatch", "method.align=true", "method.class_prior=auto"], []),
+    "fixmatch": ([*SMOOTH, "method.name=fixmatch", "method.align=true", "method.class_prior=auto"], []),
 }
 RESUMED = {"batchnorm": BATCHNORM_AND_DROP_PATH, "adamw_fp16": [*VIT, "train.precision=fp16"]}
+TIMM_BACKBONES = ["test_resnet", "test_efficientnet"]
+
+
+def frozen(one_process):
+    start = f"model={{freeze: true, init_from: {one_process}/plain}}"
+    return [*SMOOTH, start, f"data.cache_dir={one_process}", "method.threshold=0.12"]
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +38,12 @@ def one_process(digits, tmp_path_factory):
     folder = tmp_path_factory.mktemp("one_process")
     for name, (settings, _) in CASES.items():
         train(tiny(digits, folder / name, *settings), ranks=runs.Ranks())
+    train(tiny(digits, folder / "frozen", *frozen(folder)), ranks=runs.Ranks())
     return folder
 
 
 @pytest.fixture(scope="module", params=BACKENDS)
-def two_ranks(request, digits, tmp_path_factory):
+def two_ranks(request, digits, one_process, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param, numbered=False)
 
     def job(name, settings, stop_after=None):
@@ -49,13 +55,16 @@ def two_ranks(request, digits, tmp_path_factory):
     jobs = [job(name, settings + extra) for name, (settings, extra) in CASES.items()]
     for name, settings in RESUMED.items():
         jobs += [job(name, settings), *(job(f"{name}_resumed", settings, stop) for stop in (3, 7, None))]
-    jobs.append(job("poisoned", []) | {"poisoned_step": 9})
-    jobs.append(job("before_the_poison", [], stop_after=9))
-    train_on_two_ranks(folder, jobs)
+    jobs += [job(name, [f"model.backbone={name}", "views.size=32", "train.steps=3"]) for name in TIMM_BACKBONES]
+    jobs.append(job("frozen", frozen(one_process)))
+    jobs.append(job("before_the_poison", [], stop_after=4))
+    jobs.append(job("after_the_poison", [], stop_after=5) | {"poisoned_step": 4})
+    jobs.append(job("poisoned", []) | {"poisoned_step": 4})
+    train_on_ranks(folder, jobs)
     return folder
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, "frozen"])
 def test_two_ranks_give_the_weights_ema_and_bank_of_one_process(two_ranks, one_process, case):
     assert_same_run(two_ranks / case, one_process / case, 1e-4)
     ours, theirs = RunFolder(two_ranks / case), RunFolder(one_process / case)
@@ -76,11 +85,21 @@ def test_sharding_accumulation_and_precision_were_really_on(two_ranks, rank):
     }[two_ranks.name]
     facts = evidence(two_ranks / "plain", rank)
     assert (facts["engine"], facts["stage"], facts["bank_rows"]) == (engine, stage, 72 // 2)
-    assert (facts["parameter_share"], facts["optimizer_share"]) == pytest.approx((parameters, optimizer), abs=0.01)
+    shares = [facts[f"{name}_share"] for name in ("parameter", "optimizer", "ema")]
+    assert shares == pytest.approx([parameters, optimizer, optimizer], abs=0.01)
     assert runs.state(two_ranks / "plain")["method/bank.filled"].all()
     assert facts["activations"] == ["torch.float32"]
     assert evidence(two_ranks / "adamw_fp16", rank)["activations"] == ["torch.float16"]
     assert evidence(two_ranks / "accumulated", rank)["micro_batches"] == 2
+    # In each of ten steps, each of two micro-batches: the weak view, the training pass and its recomputation.
+    assert evidence(two_ranks / "accumulated", rank)["passes"] == 10 * 2 * 3
+
+
+@pytest.mark.parametrize("backbone", TIMM_BACKBONES)
+def test_timm_backbones_with_batchnorm_train(two_ranks, backbone):
+    weights = runs.weights(two_ranks / backbone)
+    assert RunFolder(two_ranks / backbone).summary()["skipped_steps"] == 0
+    assert all(tensor.isfinite().all() for tensor in weights.values()) and weights["backbone.bn1.running_mean"].any()
 
 
 @pytest.mark.parametrize("case", RESUMED)
@@ -90,8 +109,8 @@ def test_resuming_at_unscheduled_steps_is_bit_identical(two_ranks, case):
 
 
 def test_a_non_finite_loss_on_one_rank_changes_nothing_on_any(two_ranks):
-    after, before = runs.state(two_ranks / "poisoned"), runs.state(two_ranks / "before_the_poison")
-    assert RunFolder(two_ranks / "poisoned").summary()["skipped_steps"] == 1
+    after, before = runs.state(two_ranks / "after_the_poison"), runs.state(two_ranks / "before_the_poison")
+    assert RunFolder(two_ranks / "poisoned").summary()["skipped_steps"] == 1, "the later steps must be taken"
     for name, tensor in after.items():
         assert tensor.isfinite().all() and (name.startswith("ema") or torch.equal(tensor, before[name])), name
 
@@ -110,7 +129,7 @@ def test_a_run_moves_between_back_ends_and_rank_counts(digits, one_process, tmp_
             {"overrides": settings("across", case, "fsdp2"), "stop_after": 5},
             {"overrides": settings("across", case, "zero2")},
         ]
-    assert "Resuming after step 5" in train_on_two_ranks(tmp_path, jobs)
+    assert "Resuming after step 5" in train_on_ranks(tmp_path, jobs)
     for case in cases:
         train(settings("down", case, "ddp"), ranks=runs.Ranks())
         for name in ("up", "down", "across"):
@@ -120,37 +139,45 @@ def test_a_run_moves_between_back_ends_and_rank_counts(digits, one_process, tmp_
 @pytest.mark.slow
 def test_batchnorm_in_bf16_scores_as_one_process_does(digits, tmp_path):
     def settings(name):
-        common = ["train.precision=bf16", "data.labels=200", "train.steps=250", "train.unlabelled_ratio=2"]
-        return [f"data.root={digits}", f"run_dir={tmp_path / name}", *common]
+        longer = "train={precision: bf16, steps: 200, batch_size: 32, unlabelled_ratio: 1, log_every: 100}"
+        return tiny(digits, tmp_path / name, longer, "data.labels=500", "method.threshold=0.95", "optimizer.lr=0.05")
 
     names = ["ddp", "fsdp2", "zero1", "zero2", "zero3"]
     alone = train(settings("alone"), ranks=runs.Ranks())["top1"]
-    train_on_two_ranks(tmp_path, [{"overrides": [*settings(name), f"train.backend={name}"]} for name in names], 900)
+    train_on_ranks(tmp_path, [{"overrides": [*settings(name), f"train.backend={name}"]} for name in names])
     scores = {name: RunFolder(tmp_path / name).summary()["top1"] for name in names}
     print(alone, scores)
     assert alone > 90 and all(abs(score - alone) <= 2 for score in scores.values()), (alone, scores)
     assert all(evidence(tmp_path / name, 1)["activations"] == ["torch.bfloat16"] for name in names)
 
 
+@pytest.mark.slow
+def test_four_ranks_resume_bit_identically_and_match_one_process(digits, one_process, tmp_path):
+    """With more than two, the order of a sum matters."""
+    backends, jobs = ("ddp", "fsdp2", "zero2", "zero3"), []
+    for backend in backends:
+        for name, stop_after in [(backend, None), (f"{backend}_resumed", 3), (f"{backend}_resumed", None)]:
+            settings = tiny(digits, tmp_path / name, *CASES["vit"][0], f"train.backend={backend}")
+            jobs.append({"overrides": settings, "stop_after": stop_after})
+    train_on_ranks(tmp_path, jobs, count=4)
+    for backend in backends:
+        assert RunFolder(tmp_path / backend).summary()["world_size"] == 4
+        assert_same_run(tmp_path / f"{backend}_resumed", tmp_path / backend)
+        assert_same_run(tmp_path / backend, one_process / "vit", 1e-4)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_ready_accelerate_configs_choose_the_back_end(digits, tmp_path, backend):
-    launcher = ["accelerate", "launch", "--config_file", f"launch/{backend}.yaml", "--num_processes", 2]
-    launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", runs.free_port()]
+    launcher = runs.accelerate("--config_file", f"launch/{backend}.yaml", "--num_processes", 2)
     runs.run([*launcher, "launch/train.py", "--config", "configs/digits.yaml", *tiny(digits, tmp_path)])
-    summary = json.loads((tmp_path / "summary.json").read_text())
+    summary = RunFolder(tmp_path).summary()
     assert (summary["backend"], summary["world_size"]) == (backend, 2)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["fsdp2", "zero3"])
 def test_a_sharded_back_end_also_runs_without_a_launcher(digits, one_process, tmp_path, backend):
-    runs.run(
-        [
-            "pivotalign",
-            "train",
-            "--config",
-            "digits",
-            *tiny(digits, tmp_path, *NO_BATCHNORM, f"train.backend={backend}"),
-        ]
-    )
-    assert_same_run(tmp_path, one_process / "plain", 1e-4)
+    run_dir = tmp_path / "run"
+    runs.forked(1, tmp_path / "log", tiny(digits, run_dir, *SMOOTH, f"train.backend={backend}")).finish()
+    assert RunFolder(run_dir).summary()["backend"] == backend
+    assert_same_run(run_dir, one_process / "plain", 1e-4)

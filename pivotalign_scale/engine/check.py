@@ -1,10 +1,12 @@
 """A rehearsal of a job on the user's own cluster: collectives, storage, a few steps, a save and a resume."""
 
-import gc
 import shutil
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 from pivotalign_scale.config import Config
 from pivotalign_scale.distributed import Ranks
 from pivotalign_scale.engine.job import Job, Session
+from pivotalign_scale.engine.trainer import Trainer
 from pivotalign_scale.errors import UserError
 from pivotalign_scale.hardware import peak_memory_gb, tune_for
 from pivotalign_scale.run_folder import Checkpoints
@@ -31,9 +34,8 @@ def check(config: Config) -> dict[str, float]:
     train = job.config.train
     ranks.say(f"Ranks: {ranks.size} x {ranks.device.type}, {train.backend}, {train.precision}")
     figures = {"all_reduce_gb_per_s": _collectives(ranks), "storage_mb_per_s": _storage(job)}
-    ranks.say(
-        f"Collectives: right" + (f", {figures['all_reduce_gb_per_s']:.2f} GB/s all-reduce" if ranks.size > 1 else "")
-    )
+    speed = f", {figures['all_reduce_gb_per_s']:.2f} GB/s all-reduce" if ranks.size > 1 else ""
+    ranks.say(f"Collectives: right{speed}")
     ranks.say(f"Storage: {figures['storage_mb_per_s']:,.0f} MB/s on the slowest rank, with one reader")
 
     scratch = Path(f"{Path(config.run_dir).expanduser()}.check-{ranks.collect(uuid.uuid4().hex[:8])[0]}")
@@ -51,40 +53,49 @@ def check(config: Config) -> dict[str, float]:
 
 def _rehearse(job: Job, checkpoints: Checkpoints) -> dict[str, float]:
     ranks, session = job.ranks, Session(job)
-    batches = session.feed.batches(range(WARM_UP_STEPS + MOST_TIMED_STEPS))
+    figures = {"step_s": _time_steps(session)}
+    figures["save_s"] = _timed(ranks, partial(checkpoints.save, 1, session.trainer.state(), keep=1))
+    session.final_weights()  # Like an evaluation, it needs the whole averaged model on every rank.
+    figures["peak_memory_gb"] = max(ranks.collect(peak_memory_gb(ranks.device)))
+    _check_resume(session.trainer, checkpoints)
+    ranks.say(f"Save and resume: exact, {figures['save_s']:.2f} s a save")
+    return figures
+
+
+def _time_steps(session: Session) -> float:
+    ranks, last_step = session.job.ranks, int(session.job.config.train.steps) - 1
     accepted: list[torch.Tensor] = []
+    with closing(session.feed.batches(range(WARM_UP_STEPS + MOST_TIMED_STEPS))) as batches:
 
-    def take_steps(count: int) -> None:
-        for _ in range(count):
-            step = min(len(accepted), int(job.config.train.steps) - 1)
-            accepted.append(session.trainer.step(step, next(batches)).accepted)
+        def take_steps(count: int) -> None:
+            for batch in islice(batches, count):
+                accepted.append(session.trainer.step(min(len(accepted), last_step), batch).accepted)
 
-    take_steps(WARM_UP_STEPS - 1)
-    count = max(1, min(MOST_TIMED_STEPS, int(SECONDS_OF_STEPS / _timed(ranks, lambda: take_steps(1)))))
-    waited = session.feed.waited_s
-    step_s = _timed(ranks, lambda: take_steps(count)) / count
+        take_steps(WARM_UP_STEPS - 1)
+        count = max(1, min(MOST_TIMED_STEPS, int(SECONDS_OF_STEPS / _timed(ranks, lambda: take_steps(1)))))
+        waited = session.feed.waited_s
+        step_s = _timed(ranks, lambda: take_steps(count)) / count
     data_wait = max(ranks.collect(session.feed.waited_s - waited)) / (count * step_s)
-    batches.close()
     if not any(accepted):
         raise UserError("No step had a finite loss. Check optimizer.lr, train.precision and the model's weights.")
-    ranks.say(
-        f"Steps: {step_s * 1000:,.0f} ms, {session.views_per_step / step_s:,.0f} views/s, data wait {data_wait:.0%}"
-    )
+    views_per_s = session.views_per_step / step_s
+    ranks.say(f"Steps: {step_s * 1000:,.0f} ms, {views_per_s:,.0f} views/s, data wait {data_wait:.0%}")
+    return step_s
 
-    save_s = _timed(ranks, lambda: checkpoints.save(len(accepted), session.trainer.state(), keep=1))
-    figures = {"step_s": step_s, "save_s": save_s, "peak_memory_gb": max(ranks.collect(peak_memory_gb(ranks.device)))}
-    saved = {name: piece.tensor.to("cpu", copy=True) for name, piece in session.trainer.state().items()}
-    session = None  # type: ignore[assignment]  # Two models may not fit.
-    gc.collect()
-    trainer, checkpoint = Session(job).trainer, checkpoints.resume_point()
+
+@torch.no_grad()
+def _check_resume(trainer: Trainer, checkpoints: Checkpoints) -> None:
+    """Wipes the state and loads it again, as a second model might not fit."""
+    saved = {name: piece.tensor.to("cpu", copy=True) for name, piece in trainer.state().items()}
+    for piece in trainer.state().values():
+        piece.tensor.zero_()
+    checkpoint = checkpoints.resume_point()
     assert checkpoint is not None
     trainer.load(checkpoint)
-    with ranks.together():
+    with trainer.ranks.together():
         for name, piece in trainer.state().items():
             if not torch.equal(piece.tensor.cpu(), saved[name]):
-                raise UserError(f"After a save and a resume, {name} differs on rank {ranks.rank}.")
-    ranks.say(f"Save and resume: exact, {save_s:.2f} s a save")
-    return figures
+                raise UserError(f"After a save and a resume, {name} differs on rank {trainer.ranks.rank}.")
 
 
 def _collectives(ranks: Ranks) -> float:

@@ -1,10 +1,12 @@
 """The moving average of the weights, sharded as the optimizer is."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pivotalign_scale.distributed import Piece
 from pivotalign_scale.engine.backends import Backend
@@ -12,14 +14,24 @@ from pivotalign_scale.engine.statistics import Statistics
 from pivotalign_scale.network import Network
 
 
+class Twin(NamedTuple):
+    """An unwrapped copy of a network that has no weights, and the shapes that they had."""
+
+    network: Network
+    shapes: dict[str, torch.Size]
+
+    @staticmethod
+    def of(network: Network) -> "Twin":
+        empty = {id(parameter): nn.Parameter(torch.empty(0), requires_grad=False) for parameter in network.parameters()}
+        shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
+        return Twin(copy.deepcopy(network, memo=empty).eval(), shapes)
+
+
 class Ema:
-    def __init__(self, copy: Network, backend: Backend) -> None:
-        """`copy` is an unwrapped twin of the network, on the host. It holds whole weights only inside `whole`."""
+    def __init__(self, twin: Twin, backend: Backend) -> None:
+        """Under a sharded back end, the twin holds whole weights only inside `whole`."""
         self._ranks, self._sharded = backend.ranks, backend.sharded
-        self._network = copy.eval().requires_grad_(False)
-        self._shapes = {name: parameter.shape for name, parameter in copy.named_parameters()}
-        self._release()
-        self._network.to(self._ranks.device)
+        self._network, self._shapes = twin.network.to(self._ranks.device), twin.shapes
         self._network_statistics = Statistics(self._network, self._ranks.device)
         self.statistics = self._network_statistics.current()
 
@@ -38,8 +50,9 @@ class Ema:
     @contextmanager
     def whole(self) -> Iterator[Network]:
         """The averaged network, the same on every rank. All ranks must enter."""
-        self._network_statistics.kept.copy_(self._ranks.sum(self.statistics.clone()) / self._ranks.size)
-        self._network_statistics.restore()
+        if len(self.statistics):
+            self._network_statistics.kept.copy_(self._ranks.sum(self.statistics.clone()) / self._ranks.size)
+            self._network_statistics.restore()
         if self._sharded:
             self._gather()
         yield self._network

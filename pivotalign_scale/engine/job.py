@@ -101,10 +101,9 @@ class Session:
             return score(network, batches, ranks)
 
     def final_weights(self) -> dict[str, Tensor]:
+        """All ranks must call it, and the main one gets them."""
         with self.trainer.ema.whole() as network:
-            return self._frozen_weights | {
-                name: held.to("cpu", copy=True) for name, held in network.state_dict().items()
-            }
+            return self._frozen_weights | network.state_dict() if self.job.ranks.is_main else {}
 
     def _create_network(self) -> Network:
         config = self.job.config

@@ -31,9 +31,9 @@ def asked_precision() -> str | None:
 
 def check_world_size(ranks: Ranks) -> None:
     flags = _accelerate_flags()
-    in_file: dict[str, Any] = yaml.safe_load(Path(flags.config_file).read_bytes()) if flags.config_file else {}
-    processes = flags.num_processes or in_file.get("num_processes", -1)
-    if processes > 0 and processes != ranks.size:
+    in_file = _accelerate_file(flags)
+    processes = flags.num_processes or in_file.get("num_processes") or flags.num_machines or -1
+    if processes > ranks.size:
         raise UserError(
             f"accelerate launch was asked for {processes} processes but connected {ranks.size}. "
             "Add --multi_gpu, on CPU too, or use --config_file launch/ddp.yaml."
@@ -46,13 +46,25 @@ def check_world_size(ranks: Ranks) -> None:
             )
 
 
+def _accelerate_file(flags: argparse.Namespace) -> dict[str, Any]:
+    """The launcher's config file, or the one that `accelerate config` wrote, which --cpu sets aside."""
+    if not flags.launched or (flags.cpu and not flags.config_file):
+        return {}
+    from accelerate.commands.config.config_args import default_config_file
+
+    path = Path(flags.config_file or default_config_file)
+    return yaml.safe_load(path.read_bytes()) if path.is_file() else {}
+
+
 def _accelerate_flags() -> argparse.Namespace:
     """Without --multi_gpu, `accelerate launch` silently starts one process. Only its command line shows the intent."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--num_processes", "--num-processes", type=int)
+    parser.add_argument("--num_machines", "--num-machines", type=int)
+    parser.add_argument("--cpu", action="store_true")
     parser.add_argument("--config_file", "--config-file")
     parser.add_argument("--mixed_precision", "--mixed-precision")
     parent = psutil.Process().parent()
     command = parent.cmdline() if parent else []
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ and any("accelerate" in word for word in command[:3])
-    return parser.parse_known_args(command if launched else [])[0]
+    return parser.parse_known_args(command if launched else [], argparse.Namespace(launched=launched))[0]

@@ -1,5 +1,6 @@
 """Where a log line goes: metrics.jsonl, the trackers and the terminal. Only the main rank writes."""
 
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +11,7 @@ from pivotalign_scale.config import Config
 from pivotalign_scale.config.recipes import flatten
 from pivotalign_scale.errors import UserError
 from pivotalign_scale.run_folder import RunFolder
+from pivotalign_scale.run_folder.files import writing
 from pivotalign_scale.terminal import say
 
 SHOWN = {
@@ -32,7 +34,8 @@ class Logbook:
         if missing := set(wanted) - set(map(str, accelerator.log_with)):
             raise UserError(f"train.trackers needs a package that is not installed: pip install {' '.join(missing)}")
         # TensorBoard hides the steps after `purge_step` that an interrupted attempt logged.
-        accelerator.init_trackers("pivotalign", init_kwargs={"tensorboard": {"purge_step": first_step + 1}})
+        with writing(folder.path):
+            accelerator.init_trackers("pivotalign", init_kwargs={"tensorboard": {"purge_step": first_step + 1}})
         for tracker in accelerator.trackers:
             if tracker.name != "tensorboard":  # There it would show as a second, empty run.
                 tracker.store_init_configuration(flatten(config.model_dump()))
@@ -41,7 +44,8 @@ class Logbook:
         step = row["step"]
         self.folder.add_metrics(row)
         known = {name: value for name, value in row.items() if value is not None and name != "step"}
-        self.accelerator.log(known, step=step)
+        with writing(self.folder.path):
+            self.accelerator.log(known, step=step)
         left = timedelta(seconds=round((self.steps - step) * row["seconds"] / row["steps"]))
         shown = [text.format(known[name]) for name, text in SHOWN.items() if name in known]
         say("  ".join([f"step {step:,}/{self.steps:,}", *shown, f"{left} left"]))
@@ -50,7 +54,8 @@ class Logbook:
 
     def close(self) -> None:
         for tracker in self.accelerator.trackers:
-            tracker.finish()
+            with suppress(OSError):  # A full disk has a clearer error on its way.
+                tracker.finish()
 
     def _warn_of_collapse(self, row: dict[str, Any]) -> None:
         symptoms = {

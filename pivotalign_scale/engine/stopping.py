@@ -1,5 +1,6 @@
 """Let any rank ask for a stop, and have all ranks stop after the same step."""
 
+import math
 import os
 import signal
 import threading
@@ -12,6 +13,8 @@ from pivotalign_scale.distributed import Ranks
 
 STOP_FILE_VARIABLE = "PIVOTALIGN_STOP_FILE"
 SECONDS_BETWEEN_POLLS = 1.0
+SECONDS_BEFORE_INSISTING = 2.0
+GO_ON = -1
 
 
 class Stopped(Exception):
@@ -28,6 +31,7 @@ class StopRequests:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self._signal: int | None = None
+        self._first_signalled = math.inf
         self._polled, self._interval, self._countdown = time.monotonic(), 1, 1
         self._handlers: dict[int, Any] = {}
 
@@ -48,13 +52,16 @@ class StopRequests:
             return None
         stop_file = os.environ.get(STOP_FILE_VARIABLE)
         asked = self.ranks.is_main and stop_file and Path(stop_file).exists()
-        code = 128 + self._signal if self._signal else 0 if asked else None
+        code = 128 + self._signal if self._signal else 0 if asked else GO_ON
         now = time.monotonic()
         interval = self._interval * min(2, SECONDS_BETWEEN_POLLS / max(now - self._polled, 1e-6))
-        codes, intervals = zip(*self.ranks.collect((code, max(1, int(interval)))), strict=True)
-        self._polled, self._interval, self._countdown = now, intervals[0], intervals[0]
-        return max((code for code in codes if code is not None), default=None)
+        code, self._interval = self.ranks.largest(code, max(1, int(interval)))
+        self._polled, self._countdown = now, self._interval
+        return None if code == GO_ON else code
 
     def _remember(self, number: int, _frame: FrameType | None) -> None:
-        # Launchers pass a signal on, so the same one often arrives twice.
-        self._signal = number
+        # Launchers pass a signal on, so the same one often arrives twice at once. A later Ctrl-C means "do not wait".
+        now = time.monotonic()
+        if number == signal.SIGINT and now - self._first_signalled > SECONDS_BEFORE_INSISTING:
+            raise KeyboardInterrupt
+        self._signal, self._first_signalled = number, min(now, self._first_signalled)

@@ -1,6 +1,5 @@
 """One optimizer step, and all the state that steps change."""
 
-import copy
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -9,10 +8,10 @@ import torch
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor
 
-from pivotalign_scale.config import Config
+from pivotalign_scale.config import Config, TrainConfig
 from pivotalign_scale.distributed import Piece, Ranks
 from pivotalign_scale.engine.backends import BACKENDS
-from pivotalign_scale.engine.ema import Ema
+from pivotalign_scale.engine.ema import Ema, Twin
 from pivotalign_scale.engine.gradients import GradientGuard
 from pivotalign_scale.engine.optimizer import MOMENTS, start_state
 from pivotalign_scale.engine.statistics import Statistics
@@ -35,7 +34,7 @@ class StepResult(NamedTuple):
 class Trainer:
     def __init__(self, config: Config, network: Network, method: Method, ranks: Ranks) -> None:
         self.config, self.method, self.ranks = config, method, ranks
-        twin = copy.deepcopy(network)
+        twin = Twin.of(network)
         _apply_options(config, network, method, ranks.device)
         self.backend = BACKENDS[config.train.backend](network.train(), config.optimizer, ranks)
         for holder in set(self.backend.holders.values()):
@@ -43,12 +42,7 @@ class Trainer:
         self.guard = GradientGuard(self.backend, config.optimizer.clip_norm, config.train.precision == "fp16")
         self.statistics = Statistics(network, ranks.device)
         self.ema = Ema(twin, self.backend)
-
-        lanes = config.train.batch_size // ranks.size
-        limit = config.train.micro_batch or lanes
-        self.micro_batches = next(
-            count for count in range(1, lanes + 1) if lanes % count == 0 and lanes <= count * limit
-        )
+        self.micro_batches = count_micro_batches(config.train, ranks.size)
 
     def step(self, step: int, batch: Batch) -> StepResult:
         """Fixed shapes throughout, and under DDP nothing is read back from the device."""
@@ -143,6 +137,13 @@ class Trainer:
         with self.ema.whole() if self.config.method.teacher else nullcontext(self.backend.model) as network:
             logits, embeddings, pivots = zip(*map(network, micro_batches), strict=True)
         return Outputs(torch.cat(logits), torch.cat(embeddings), pivots[0])
+
+
+def count_micro_batches(train: TrainConfig, ranks: int) -> int:
+    """The fewest equal parts of a rank's share that are no larger than `train.micro_batch`."""
+    lanes = train.batch_size // ranks
+    limit = train.micro_batch or lanes
+    return next(count for count in range(1, lanes + 1) if lanes % count == 0 and lanes <= count * limit)
 
 
 def _apply_options(config: Config, network: Network, method: Method, device: torch.device) -> None:

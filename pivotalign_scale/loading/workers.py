@@ -39,10 +39,16 @@ def in_workers(
         worker_init_fn=_leave_signals_to_the_rank,
         generator=torch.Generator(),
     )
-    for result in loader:
-        if isinstance(result, UserError):
-            raise result
-        yield result
+    results = iter(loader)
+    try:
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+            yield result
+    finally:
+        # A traceback can keep the loader alive until Python exits, which then waits for workers that ignore SIGTERM.
+        if workers:
+            results._shutdown_workers()  # type: ignore[attr-defined]
 
 
 def _unchanged(result: Result) -> Result:

@@ -26,8 +26,21 @@ class Bank(nn.Module):
 
     def start_gather(self) -> Callable[[], Tensors]:
         """Start fetching all ranks' rows. Call the result to wait for them."""
-        waits = {name: self.ranks.start_gather(column.flatten(0, 2)) for name, column in self.named_buffers()}
-        return lambda: {name: wait() for name, wait in waits.items()}
+        columns = {name: column.flatten(0, 2) for name, column in self.named_buffers()}
+        if self.ranks.size == 1:
+            return lambda: columns
+        # On many ranks a gather's time is mostly latency, so all columns travel in one, as bytes.
+        as_bytes = [column.reshape(len(column), -1).view(torch.uint8) for column in columns.values()]
+        wait = self.ranks.start_gather(torch.cat(as_bytes, dim=1))
+
+        def unpack() -> Tensors:
+            parts = wait().split([part.shape[1] for part in as_bytes], dim=1)
+            return {
+                name: part.clone(memory_format=torch.contiguous_format).view(own.dtype).view(-1, *own.shape[1:])
+                for (name, own), part in zip(columns.items(), parts, strict=True)
+            }
+
+        return unpack
 
     def own(self, gathered: Tensor) -> Tensor:
         return gathered[self.ranks.share(len(gathered))]

@@ -8,18 +8,17 @@ import json
 import shutil
 import zlib
 from collections.abc import Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from pivotalign_scale.distributed import Piece, Ranks
 from pivotalign_scale.errors import UserError
-from pivotalign_scale.run_folder.files import flush_to_disk, write_atomically, writing
+from pivotalign_scale.run_folder.files import check_visible, flush_to_disk, write_atomically, writing
+from pivotalign_scale.run_folder.tensors import checksum_of, write_tensors
 
 FORMAT = 1
 
@@ -46,7 +45,7 @@ class Checkpoint:
         """Check this rank's share of the files."""
         for writer in range(self.world_size)[ranks.share(self.world_size)]:
             path = _rank_file(self.folder, writer)
-            if _checksum(path) != self.checksums[writer]:
+            if checksum_of(path) != self.checksums[writer]:
                 raise ValueError(f"{path.name} is truncated or changed")
 
     def read(self, name: str, start: int = 0, count: int | None = None) -> Tensor:
@@ -73,7 +72,8 @@ class Checkpoints:
         self.folder, self.ranks = folder, ranks
 
     def save(self, step: int, state: Mapping[str, Piece], keep: int) -> None:
-        ranks, final, draft = self.ranks, self.folder / f"step-{step:09}", self.folder / "partial"
+        # Each step has its own draft: on NFS, another node could take a reused name for the last checkpoint's folder.
+        ranks, final, draft = self.ranks, self.folder / f"step-{step:09}", self.folder / f"partial-{step:09}"
         # The ranks take turns at what they all hold.
         own = {
             name: piece
@@ -83,10 +83,12 @@ class Checkpoints:
         try:
             with ranks.together(), writing(final):
                 if ranks.is_main:
-                    shutil.rmtree(draft, ignore_errors=True)
+                    self._remove_drafts()
                     draft.mkdir(parents=True)
             with ranks.together(), writing(final):
-                checksum = _write_pieces(_rank_file(draft, ranks.rank), own)
+                check_visible(draft, ranks.rank)
+                tensors = {f"{name}@{piece.start}": piece.tensor for name, piece in own.items()}
+                checksum = write_tensors(_rank_file(draft, ranks.rank), tensors, flatten=True)
             written = ranks.collect((checksum, {name: (p.start, p.tensor.numel()) for name, p in own.items()}))
             with ranks.together(), writing(final):
                 if ranks.is_main:
@@ -94,10 +96,11 @@ class Checkpoints:
                     draft.rename(final)
                     flush_to_disk(self.folder)
                     for old in self._newest_first()[keep:]:
-                        shutil.rmtree(old.rename(draft))  # Renamed first, so that a crash leaves no half checkpoint.
+                        # Renamed before it is removed, so that a crash leaves no half checkpoint.
+                        old.rename(old.with_name(f"partial-{old.name}"))
         finally:
             if ranks.is_main:
-                shutil.rmtree(draft, ignore_errors=True)
+                self._remove_drafts()
 
     def newest(self) -> Checkpoint | None:
         """The newest good checkpoint, for a reader: it changes nothing."""
@@ -133,20 +136,16 @@ class Checkpoints:
                 self.ranks.say(f"Checkpoint {folder} is damaged ({faults[0]}); trying the one before it.")
             yield folder, None if faults else checkpoint
 
+    def _remove_drafts(self) -> None:
+        for draft in self.folder.glob("partial-*"):
+            shutil.rmtree(draft, ignore_errors=True)
+
     def _newest_first(self) -> list[Path]:
-        return sorted(self.folder.glob("step-*"), reverse=True)
+        return sorted(self.folder.glob("step-" + "[0-9]" * 9), reverse=True)
 
 
 def _rank_file(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank:05}.safetensors"
-
-
-def _write_pieces(path: Path, pieces: Mapping[str, Piece]) -> int:
-    save_file(
-        {f"{name}@{p.start}": p.tensor.detach().to("cpu", copy=True).flatten() for name, p in pieces.items()}, path
-    )
-    flush_to_disk(path)
-    return _checksum(path)
 
 
 def _write_index(folder: Path, step: int, written: list[tuple[int, dict[str, tuple[int, int]]]]) -> None:
@@ -161,11 +160,3 @@ def _write_index(folder: Path, step: int, written: list[tuple[int, dict[str, tup
 
 def _index_checksum(index: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(index).encode())
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        for chunk in iter(partial(file.read, 2**20), b""):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum

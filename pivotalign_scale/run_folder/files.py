@@ -3,10 +3,8 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from safetensors import SafetensorError
 
 from pivotalign_scale.errors import UserError
 
@@ -15,23 +13,39 @@ from pivotalign_scale.errors import UserError
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise UserError(
             f"Could not write {path}: {error}. What was saved before is intact. "
             "Free some space or fix the permissions, then run the same command again."
         ) from error
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft to write. It takes the place of `path` once it is complete and on disk."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_bytes(content)
+            yield draft
             flush_to_disk(draft)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content)
+
+
+def check_visible(path: Path, rank: int) -> None:
+    """For what the main rank has just written. Listing a folder makes NFS forget that a name in it was missing."""
+    for folder in reversed(path.parents[:3]):
+        with suppress(OSError):
+            list(folder.iterdir())
+    if not path.exists():
+        raise UserError(f"Rank {rank} cannot see {path}. Put run_dir on storage that all nodes share.")
 
 
 def flush_to_disk(path: Path) -> None:

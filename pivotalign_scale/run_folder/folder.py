@@ -3,13 +3,12 @@
 import fcntl
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
-import safetensors.torch
 import yaml
 from pydantic import BaseModel
 from torch import Tensor
@@ -17,7 +16,8 @@ from torch import Tensor
 from pivotalign_scale.config import Config
 from pivotalign_scale.config.recipes import flatten, validate
 from pivotalign_scale.errors import UserError
-from pivotalign_scale.run_folder.files import write_atomically, writing
+from pivotalign_scale.run_folder.files import check_visible, replacing, write_atomically, writing
+from pivotalign_scale.run_folder.tensors import write_tensors
 
 FORMAT = 1
 
@@ -88,6 +88,11 @@ class RunFolder:
                     f"Another job is training in {self.path}. Wait for it, or choose another run_dir. If you meant "
                     "one job with several ranks, they are not connected: start them with torchrun or accelerate launch."
                 ) from error
+            except OSError as error:
+                raise UserError(
+                    f"Could not lock {self.path}: {error}. Put run_dir on storage that has POSIX locks "
+                    "(Lustre needs the flock mount option)."
+                ) from error
             yield
 
     def check_same_run(self, config: Config, record: RunRecord) -> None:
@@ -106,19 +111,17 @@ class RunFolder:
         elif saved.labels_hash != record.labels_hash:
             changes.append("data.labels gives other labelled images")
         if changes:
-            raise UserError(
-                f"{self.path} holds a different run: {'; '.join(changes)}. Undo that to resume it, or set a new run_dir."
-            )
+            changed = "; ".join(changes)
+            raise UserError(f"{self.path} holds a different run: {changed}. Undo that to resume, or set a new run_dir.")
 
     def check_visible(self, rank: int) -> None:
-        """After `begin`. Listing a folder makes NFS forget that a name in it was missing."""
-        with suppress(OSError):
-            list(self.path.parent.iterdir()), list(self.path.iterdir())
-        if not self._record.exists():
-            raise UserError(f"Rank {rank} cannot see {self.path}. Put run_dir on storage that all nodes share.")
+        """After `begin`."""
+        check_visible(self._record, rank)
 
     def begin(self, config: Config, record: RunRecord, labels: dict[str, np.ndarray], step: int) -> None:
         """Describe the run, and drop the metrics of the steps that will be taken again."""
+        for draft in self.path.glob(".*.partial"):  # Left by a job that was killed.
+            draft.unlink()
         write_atomically(self._config, yaml.safe_dump(config.model_dump(), sort_keys=False).encode())
         write_atomically(self._labels, safetensors.numpy.save(labels))
         write_atomically(self._record, record.model_dump_json(indent=2).encode())
@@ -129,7 +132,8 @@ class RunFolder:
             file.write(_line(row))
 
     def finish(self, weights: dict[str, Tensor], summary: dict[str, Any]) -> None:
-        write_atomically(self.weights, safetensors.torch.save({k: v.cpu().contiguous() for k, v in weights.items()}))
+        with replacing(self.weights) as draft:
+            write_tensors(draft, weights)
         write_atomically(self._summary, json.dumps(summary, indent=2).encode())
 
 

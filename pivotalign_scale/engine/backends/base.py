@@ -38,7 +38,7 @@ class Backend(ABC):
 
     @abstractmethod
     def prepare(self, network: Network, config: OptimizerConfig) -> None:
-        """Set `accelerator`, `model`, `optimizer` and `holders`, and refuse if Accelerate fell back to another engine."""
+        """Set `accelerator`, `model`, `optimizer` and `holders`, and refuse if Accelerate chose another engine."""
 
     @abstractmethod
     def piece(self, name: str, like_holder: Tensor) -> Piece:

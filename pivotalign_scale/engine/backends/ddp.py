@@ -1,8 +1,10 @@
 """Every rank holds the whole model. One process is the same thing without the wrapper."""
 
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -25,8 +27,13 @@ class Ddp(Backend):
         )
         # Only here: FSDP2 and DeepSpeed refuse channels-last weights, and make do with channels-last inputs.
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.model = self.accelerator.prepare(network)
+        with warnings.catch_warnings():
+            # Accelerate does not know the option's new name yet.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            self.model = self.accelerator.prepare(network)
         self.require(self.ranks.size == 1 or isinstance(self.model, DistributedDataParallel), "DDP")
+        if self.ranks.size > 2 and self.ranks.device.type == "cpu":
+            self.model.register_comm_hook(self.ranks.size, _average_one_by_one)  # type: ignore[operator]
         self.optimizer = create_optimizer(network, config, fused=True)
         self.holders = dict(network.named_parameters())
 
@@ -44,3 +51,12 @@ class Ddp(Backend):
         self.optimizer.found_inf = (~accepted).float()  # type: ignore[attr-defined]
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+
+def _average_one_by_one(size: int, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Keeps a resume bit-identical beyond two ranks, where the order of a sum follows its place in the bucket.
+
+    DDP lays its buckets out anew after its first step, so that step would round differently in a resumed run.
+    """
+    sums = [dist.all_reduce(gradient.div_(size), async_op=True).get_future() for gradient in bucket.gradients()]
+    return torch.futures.collect_all(sums).then(lambda _: bucket.buffer())

@@ -1,14 +1,14 @@
 """DeepSpeed ZeRO. It flattens each parameter group into one vector, and gives each rank's optimizer a run of it."""
 
 import os
-import sys
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin
 from torch import Tensor
 
@@ -19,21 +19,27 @@ from pivotalign_scale.engine.optimizer import create_optimizer
 from pivotalign_scale.errors import import_extra
 from pivotalign_scale.network import Network
 
+BUCKET_ELEMENTS = 2**23
+"""32 MB, near DDP's. DeepSpeed's own 2 GB would outweigh most image models."""
+
 
 class Zero(Backend):
     stage: int
     model: Any
 
     def prepare(self, network: Network, config: OptimizerConfig) -> None:
-        os.environ["DS_ACCELERATOR"] = self.ranks.device.type
-        # DeepSpeed looks for ninja on the PATH, which lacks an environment that was not activated.
-        os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
-        for module in ("deepspeed", "transformers"):
-            import_extra(module, "deepspeed")
+        self._set_up_deepspeed()
+        bucket = min(sum(self.sizes.values()), BUCKET_ELEMENTS)
         settings = {
             "train_micro_batch_size_per_gpu": 1,  # Required, but used only in DeepSpeed's own logs.
             "gradient_clipping": 0.0,  # It would default to 1. The step clips, in one way for every back end.
-            "zero_optimization": {"stage": self.stage, "reduce_bucket_size": min(sum(self.sizes.values()), 2**26)},
+            "zero_optimization": {
+                "stage": self.stage,
+                "reduce_bucket_size": bucket,
+                "stage3_prefetch_bucket_size": bucket,
+                # By default, a model of under a billion parameters stays whole from the forward to the backward pass.
+                "stage3_max_reuse_distance": 0,
+            },
         }
         plugin = DeepSpeedPlugin(hf_ds_config=settings, zero3_init_flag=False)
         self.accelerator = Accelerator(mixed_precision="no", deepspeed_plugin=plugin)
@@ -43,6 +49,16 @@ class Zero(Backend):
         self.holders, self._runs = {}, {}
         for name, parameter in network.named_parameters():
             self.holders[name], *self._runs[name] = self._locate(parameter)
+
+    def _set_up_deepspeed(self) -> None:
+        os.environ["DS_ACCELERATOR"] = self.ranks.device.type
+        import_extra("transformers", "deepspeed")
+        deepspeed = import_extra("deepspeed", "deepspeed")
+        # On CPU it would spend a minute compiling an operator that only inference uses.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Its own copy of this group would lack our timeout, and could deadlock in NCCL with the bank's gather.
+        deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
 
     @abstractmethod
     def _locate(self, parameter: Any) -> tuple[Tensor, int, int, int]:
@@ -65,10 +81,15 @@ class Zero(Backend):
         return [part for group in self.model.optimizer.averaged_gradients.values() for part in group]
 
     def step(self, accepted: Tensor) -> None:
-        if not accepted:
-            # DeepSpeed's only way to drop a step and clean up after it is to find a non-finite gradient.
-            torch._foreach_add_(self.gradients(), torch.nan)
+        if accepted:
+            self.model.step()
+            return
+        # DeepSpeed's only way to drop a step and clean up after it is to find a non-finite gradient.
+        gradients = self.gradients()
+        torch._foreach_add_(gradients, torch.nan)
         self.model.step()
+        # ZeRO-3 reuses these buffers and never writes their padding, where a NaN would spoil every later step.
+        torch._foreach_zero_(gradients)
 
 
 class Zero1(Zero):

@@ -1,0 +1,100 @@
+"""Peak memory a rank and traffic a step for a ViT under each back end, on real ranks.
+
+    python -m benchmarks.memory [--ranks 2] [--backends ddp fsdp2 ...] [key=value ...]
+
+On CPU the figure is resident memory, above what the process held before it built the network. "In use" has the C
+library return freed tensors at once, which is what a GPU's allocated memory counts. "As run" is the trainer's own
+setting, which keeps freed memory for speed.
+"""
+
+import argparse
+import ctypes
+import json
+import re
+import tempfile
+from pathlib import Path
+
+from benchmarks.forked import ForkedRanks
+from benchmarks.traffic import Traffic
+from pivotalign_scale.config import load_config
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.engine.backends import BACKENDS
+from pivotalign_scale.engine.job import Job, Session
+from pivotalign_scale.hardware import tune_for
+from pivotalign_scale.run_folder import Checkpoints
+from pivotalign_scale.sources import prepare
+
+# Few and small images, so that weights and optimizer state outweigh the activations.
+SETTINGS = [
+    "model.backbone=vit_base_patch16_224",
+    "views.size=32",
+    "optimizer={name: adamw, lr: 1e-4}",
+    "train={batch_size: 4, unlabelled_ratio: 1, precision: fp32}",
+]
+STEPS = 3
+M_MMAP_THRESHOLD = -3
+
+
+def measure(settings: list[str], keep_freed: bool, folder: Path) -> None:
+    ranks = Ranks.join()
+    if keep_freed:
+        tune_for(ranks.device)
+    else:
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)
+    job = Job(load_config("digits", settings), ranks)
+    # A tiny network first, so that the engine's imports are not counted.
+    Session(Job(load_config("digits", [*settings, "model.backbone=small_cnn"]), ranks))
+    before, figures = _gigabytes("VmRSS"), {}
+
+    def note_peak(phase: str) -> None:
+        figures[phase] = max(ranks.collect(_gigabytes("VmHWM") - before))
+        Path("/proc/self/clear_refs").write_text("5")  # Starts a new peak.
+
+    session = Session(job)
+    note_peak("start-up")
+    for step, batch in enumerate(session.feed.batches(range(STEPS))):
+        with Traffic() as traffic:
+            session.trainer.step(step, batch)
+    note_peak("steps")
+    Checkpoints(folder / "checkpoints", ranks).save(STEPS, session.trainer.state(), keep=1)
+    note_peak("save")
+    session.final_weights()
+    note_peak("evaluation")
+    figures["collectives"] = len(traffic.collectives)
+    # In a ring, a rank sends an all-reduce's bytes twice.
+    figures["sent_gb"] = sum(size * (1 + (kind == "allreduce")) for kind, size in traffic.collectives) / 2**30
+    figures["sent_gb"] *= (ranks.size - 1) / ranks.size
+    if ranks.is_main:
+        (folder / "figures.json").write_text(json.dumps(figures))
+
+
+def _gigabytes(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) / 2**20
+
+
+def on_ranks(count: int, settings: list[str], keep_freed: bool) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as name:
+        ForkedRanks(count, Path(name) / "log", measure, settings, keep_freed, Path(name)).finish(1800)
+        return json.loads((Path(name) / "figures.json").read_text())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--backends", nargs="+", default=list(BACKENDS))
+    parser.add_argument("overrides", nargs="*")
+    options, phases = parser.parse_args(), ("start-up", "steps", "save", "evaluation")
+    with tempfile.TemporaryDirectory() as name:
+        prepare("digits", data := Path(name) / "digits")
+        print("| Back end | GiB in use: " + " | ".join(phases) + " | GiB as run | Collectives | GiB sent |")
+        print("|---" * 8 + "|")
+        for backend in options.backends:
+            settings = [f"data.root={data}", *SETTINGS, f"train.backend={backend}", *options.overrides]
+            in_use, as_run = (on_ranks(options.ranks, settings, keep_freed) for keep_freed in (False, True))
+            peaks = [*(in_use[phase] for phase in phases), max(as_run[phase] for phase in phases)]
+            cells = [backend, *(f"{peak:.2f}" for peak in peaks), in_use["collectives"], f"{in_use['sent_gb']:.2f}"]
+            print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
