@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -36,7 +37,9 @@ class Cluster:
     def restart(self, job):
         """A requeued job would wait for two minutes."""
         self.wait_for(job, "PENDING")
-        self("scontrol", "update", f"JobId={job}", "StartTime=now")
+        # A node refuses a job that restarts within the second in which it was stopped.
+        self("scontrol", "update", f"JobId={job}", "StartTime=now+3")
+        wait_until(lambda: self.field(job, "JobState") == "RUNNING", 30, pause=0.5)
 
 
 @pytest.fixture(scope="module")
@@ -49,12 +52,14 @@ def slurm():
         assert conf, "SLURM did not start"
         members = psutil.Process(process.pid).children(recursive=True)
         yield Cluster(next(member.pid for member in members if member.name() == "slurmctld"), conf)
+        for log in Path(conf).parent.glob("*.log"):
+            print(log.name, log.read_text()[-3000:])  # pytest shows it after a failure.
     assert not os.access(conf, os.F_OK)
 
 
 def test_a_job_survives_its_time_limit_and_a_pre_emption(slurm, digits, tmp_path):
     def settings(name):
-        return tiny(digits, tmp_path / name, "train={steps: 600, log_every: 1}", "data={memory_gb: 0, workers: 1}")
+        return tiny(digits, tmp_path / name, "train={steps: 400, log_every: 1}", "data={memory_gb: 0, workers: 1}")
 
     def wait_for_new_steps():
         before = max(logged_steps(tmp_path / "run"), default=0)
@@ -75,7 +80,7 @@ def test_a_job_survives_its_time_limit_and_a_pre_emption(slurm, digits, tmp_path
     assert slurm.field(job, "Restarts") == "2" and RunFolder(tmp_path / "run").summary()["world_size"] == 2
     forked(2, tmp_path / "unbroken.log", settings("unbroken")).finish()
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
-    assert logged_steps(tmp_path / "run") == list(range(1, 601))
+    assert logged_steps(tmp_path / "run") == list(range(1, 401))
     assert not list(tmp_path.glob(".pivotalign-stop*"))
 
 

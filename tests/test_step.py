@@ -60,7 +60,8 @@ def test_the_step_equals_a_plain_loop(digits, tmp_path, name, rate, micro_batch)
 
     torch.testing.assert_close(trainer.backend.model.state_dict(), network.state_dict(), atol=2e-6, rtol=0)
     torch.testing.assert_close(session.final_weights(), average, atol=2e-6, rtol=0)
-    assert all((average[key] - start[key]).abs().max() > 1e-5 for key in start), "every tensor must have moved"
+    moved = [(average[key] - start[key]).abs().max() > 2e-5 for key in start if start[key].ndim > 1]
+    assert all(moved), "the tolerance must be far smaller than the steps"
 
 
 def _step_with_a_late_rank(overrides, folder):

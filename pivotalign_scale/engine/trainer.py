@@ -90,7 +90,8 @@ class Trainer:
             groups[moment] = {name: backend.piece(name, tensor) for name, tensor in held.items()}
         state = {f"{group}/{name}": piece for group, pieces in groups.items() for name, piece in pieces.items()}
         shared = {"loss_scale": self.guard.loss_scale, "good_steps": self.guard.good_steps}
-        shared |= {"adam_step": counter for counter in self._adam_steps()[:1]}
+        if counters := self._adam_steps():
+            shared["adam_step"] = counters[0]
         state |= {name: Piece(tensor, replicated=True) for name, tensor in shared.items()}
         return state | {name: Piece(own, self.ranks.rank * len(own)) for name, own in self._per_rank().items()}
 
