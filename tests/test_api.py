@@ -70,3 +70,12 @@ def test_the_parts_find_sub_classes_in_another_loop():
         optimizer.step()
     nearest = (embeddings @ pivots.flatten(0, 1).T).argmax(1)
     assert len(nearest.unique()) == 4 and torch.equal(nearest, nearest[cluster])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["plain", "fixmatch", "frozen"])
+def test_a_gpu_answers_as_the_cpu_does(kind):
+    on_cpu, on_gpu = pa.load(trained(kind), pa.Ranks()), pa.load(trained(kind))
+    assert next(on_gpu.network.parameters()).is_cuda
+    np.testing.assert_allclose(on_gpu.embed(originals())[1], on_cpu.embed(originals())[1], atol=0.02)
+    assert on_gpu.evaluate().top1 == pytest.approx(on_cpu.evaluate().top1, abs=3)

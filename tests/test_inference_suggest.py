@@ -35,12 +35,17 @@ def test_each_cluster_without_a_label_gets_one_before_any_gets_two():
     assert sorted(chosen_clusters(*clusters([50] * 4, pivots=[0, 0, 1, 1]), 4)) == [0, 1, 2, 3]
 
 
+def test_among_equal_images_each_pivot_gets_a_choice():
+    answers = clusters([60])[0]._replace(vectors=np.eye(2)[np.arange(60) % 2], pivot=np.arange(60) // 20)
+    assert set(answers.pivot[selection.choose(answers, np.zeros(60, bool), 6)]) == {0, 1, 2}
+
+
 def test_a_doubtful_cluster_comes_before_a_larger_confident_one():
-    assert chosen_clusters(*clusters([80, 40], confidences=[0.999, 0.55]), 1) == [1]
+    assert chosen_clusters(*clusters([60, 40], confidences=[0.999, 0.55]), 1) == [1]
 
 
-def test_every_free_image_can_be_chosen_once_even_from_a_sampled_group(monkeypatch):
-    monkeypatch.setattr(selection, "MOST_IN_A_GROUP", 5)
+def test_every_free_image_can_be_chosen_once_even_from_a_sampled_class(monkeypatch):
+    monkeypatch.setattr(selection, "MOST_IN_A_CLASS", 5)
     assert sorted(selection.choose(clusters([30, 30])[0], np.arange(60) < 4, 56)) == list(range(4, 60))
 
 

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pivotalign_scale.errors import UserError
-from pivotalign_scale.run_folder.files import writing
+from pivotalign_scale.run_folder.files import replacing, writing
 from pivotalign_scale.shards import escape_cell
-from pivotalign_scale.shards.files import replacing
 
 
 @contextmanager
@@ -18,9 +17,8 @@ def output_file(path: Path) -> Iterator[BinaryIO]:
     with writing(path):
         if path.exists() and not path.is_file():
             raise UserError(f"{path} is a folder or a device. Give the name of a file to write.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path.resolve()) as file:
-            yield file
+    with replacing(path.resolve()) as draft, draft.open("wb") as file:
+        yield file
 
 
 def csv_lines(rows: Iterable[Iterable[str]]) -> bytes:

@@ -1,12 +1,12 @@
 """Which images are worth a label: those that stand for many doubtful neighbours, far from the labels there are.
 
 Each image is covered by its most similar labelled image, and counts by the network's doubt about it. The next choice
-is the one that adds the most cover. Only images of one pivot cover each other, which spreads the choices over the
-pivots and keeps every matrix small.
+is the one that adds the most cover. Only images of one predicted class cover each other, which keeps every matrix
+small, and those of different pivots do so less, which spreads the choices over the pivots.
 """
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import numpy as np
@@ -14,46 +14,48 @@ from sklearn.preprocessing import normalize
 
 from pivotalign_scale.inference.passes import Answers
 
-MOST_IN_A_GROUP = 2048
-# The similarity of two images falls to 1 / e at this share of the mean cosine distance within a pivot.
+MOST_IN_A_CLASS = 2048
+# The similarity of two images falls to 1 / e at this share of the mean cosine distance within a class.
 REACH = 0.5
+ACROSS_PIVOTS = 0.8
 # Even a confident image counts this much: with few labels, a network can be sure of a whole wrong cluster.
-LEAST_DOUBT = 0.1
+LEAST_DOUBT = 0.5
+
+Similarity = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def choose(answers: Answers, labelled: np.ndarray, count: int) -> list[int]:
     """`count` rows of `answers`, best first. Its vectors are features, and `labelled` marks rows not to choose."""
-    features = normalize(answers.vectors - answers.vectors.mean(0), copy=False)
+    features, pivots = normalize(answers.vectors - answers.vectors.mean(0), copy=False), answers.pivot
     doubt = LEAST_DOUBT + 1 - (answers.probabilities[:, 0] - answers.probabilities[:, 1])
-    _, pivots = np.unique(np.column_stack([answers.predicted, answers.pivot]), axis=0, return_inverse=True)
-    members = np.split(pivots.argsort(kind="stable"), np.bincount(pivots).cumsum()[:-1])
+    classes = [np.flatnonzero(answers.predicted == label) for label in np.unique(answers.predicted)]
     # The mean dot product in a set of vectors is the squared length of their mean.
-    spread = sum(len(rows) * (1 - np.square(features[rows].mean(0)).sum()) for rows in members) / len(features)
+    spread = sum(len(rows) * (1 - np.square(features[rows].mean(0)).sum()) for rows in classes) / len(features)
     width = REACH * max(float(spread), 1e-3)
 
+    def similarity(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+        near = np.exp((features[rows] @ features[others].T - 1) / width)
+        return np.where(pivots[rows, None] == pivots[others], near, ACROSS_PIVOTS * near)
+
     queues = []
-    for rows in members:
+    for rows in classes:
         free = np.random.default_rng(0).permutation(rows[~labelled[rows]])
-        if len(free):
-            group = free[: max(MOST_IN_A_GROUP, min(count, 4 * MOST_IN_A_GROUP))]
-            weights = doubt[group] * (len(free) / len(group))
-            queues.append(_by_gain(group, features, rows[labelled[rows]], weights, width))
-            queues.append((-1.0, row) for row in free[len(group) :].tolist())  # Only if all the rest are taken.
+        sample, rest = np.split(free, [MOST_IN_A_CLASS])
+        if len(sample):
+            weights = doubt[sample] * (len(free) / len(sample))
+            queues.append(_by_gain(sample, rows[labelled[rows]], weights, similarity))
+        # Below every gain: once all the samples are taken, the classes give the rest in proportion.
+        queues.append(zip(np.linspace(-1, -2, len(rest)).tolist(), rest.tolist(), strict=True))
     return [row for _, row in islice(heapq.merge(*queues, key=lambda choice: -choice[0]), count)]
 
 
 def _by_gain(
-    group: np.ndarray, features: np.ndarray, labelled: np.ndarray, weights: np.ndarray, width: float
+    rows: np.ndarray, labelled: np.ndarray, weights: np.ndarray, similarity: Similarity
 ) -> Iterator[tuple[float, int]]:
-    """The group's rows in greedy order, each with the cover that it adds."""
-    own = features[group]
-
-    def similarity(others: np.ndarray) -> np.ndarray:
-        return np.exp((own @ others.T - 1) / width)
-
-    kernel, cover = similarity(own), similarity(features[labelled]).max(1, initial=0)
+    """The rows in greedy order, each with the cover that it adds."""
+    kernel, cover = similarity(rows, rows), similarity(rows, labelled).max(1, initial=0)
     # A gain only ever shrinks, so just the best of the stale ones needs working out again.
-    stale = list(zip((-np.maximum(kernel - cover, 0) @ weights).tolist(), range(len(group)), strict=True))
+    stale = list(zip((-np.maximum(kernel - cover, 0) @ weights).tolist(), range(len(rows)), strict=True))
     heapq.heapify(stale)
     while stale:
         _, place = heapq.heappop(stale)
@@ -62,4 +64,4 @@ def _by_gain(
             heapq.heappush(stale, (-gain, place))
         else:
             cover = np.maximum(cover, kernel[place])
-            yield gain, int(group[place])
+            yield gain, int(rows[place])
