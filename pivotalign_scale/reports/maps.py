@@ -1,6 +1,6 @@
 """t-SNE of the embeddings: a map coloured by class, and a zoom on each class coloured by pivot."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
@@ -80,7 +80,7 @@ def _pivot_colours(subjects: list[Subject], embeddings: list[np.ndarray], labels
 
 def _whole(layout: Layout, colours: np.ndarray, width: float) -> str:
     axes = new_axes(width, 5.6)
-    axes.scatter(*layout.points.T, c=colours, s=14, alpha=0.8, linewidths=0)
+    _scatter(axes, layout.points, c=colours, s=14, alpha=0.8, linewidths=0)
     return _with_pivots(axes, layout.pivots.reshape(-1, 2), PIVOT_STAR)
 
 
@@ -89,13 +89,17 @@ def _zoom(points: np.ndarray, pivots: np.ndarray, colours: np.ndarray, crossed: 
     distances = np.linalg.norm(points - np.median(points, axis=0), axis=1)
     near = distances <= ZOOM_RADIUS * np.median(distances)
     axes = new_axes(2.4, 2.0)
-    axes.scatter(*points[near & ~crossed].T, c=colours[near & ~crossed], s=14, alpha=0.8, linewidths=0)
-    axes.scatter(*points[near & crossed].T, c=colours[near & crossed], marker="x", s=24, linewidths=1.1)
+    _scatter(axes, points[near & ~crossed], c=colours[near & ~crossed], s=14, alpha=0.8, linewidths=0)
+    _scatter(axes, points[near & crossed], c=colours[near & crossed], marker="x", s=24, linewidths=1.1)
     return _with_pivots(axes, pivots, np.take(PIVOT_COLOURS, np.arange(len(pivots)), mode="wrap"))
 
 
 def _with_pivots(axes: Axes, pivots: np.ndarray, colours: np.ndarray | str) -> str:
-    axes.scatter(*pivots.T, marker="*", c=colours, edgecolors="#0f172a", s=150, linewidths=0.8)
+    _scatter(axes, pivots, marker="*", c=colours, edgecolors="#0f172a", s=150, linewidths=0.8)
     axes.margins(0.06)
     axes.set_axis_off()
     return as_image(axes)
+
+
+def _scatter(axes: Axes, points: np.ndarray, **style: Any) -> None:
+    axes.scatter(points[:, 0], points[:, 1], **style)
