@@ -1,14 +1,13 @@
 """Peak memory a rank and traffic a step for a ViT under each back end, on real ranks.
 
-    python -m benchmarks.memory [--ranks 2] [--backends ddp fsdp2 ...] [key=value ...]
+    python -m benchmarks.memory [--ranks 2] [--keep-freed] [--backends ddp fsdp2 ...] [key=value ...]
 
-On CPU the figure is resident memory, above what the process held before it built the network. "In use" has the C
-library return freed tensors at once, which is what a GPU's allocated memory counts. "As run" is the trainer's own
-setting, which keeps freed memory for speed.
+The figure is resident memory on CPU, above what the process held before it built the network. Freed tensors go back to
+the kernel, so that it counts what is in use, as a GPU's allocated memory does. The trainer does the same under a
+sharded back end, but under DDP it keeps them for speed, as --keep-freed does.
 """
 
 import argparse
-import ctypes
 import json
 import re
 import tempfile
@@ -32,15 +31,11 @@ SETTINGS = [
     "train={batch_size: 4, unlabelled_ratio: 1, precision: fp32}",
 ]
 STEPS = 3
-M_MMAP_THRESHOLD = -3
 
 
 def measure(settings: list[str], keep_freed: bool, folder: Path) -> None:
     ranks = Ranks.join()
-    if keep_freed:
-        tune_for(ranks.device)
-    else:
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)
+    tune_for(ranks.device, keep_freed_memory=keep_freed)
     job = Job(load_config("digits", settings), ranks)
     # A tiny network first, so that the engine's imports are not counted.
     Session(Job(load_config("digits", [*settings, "model.backbone=small_cnn"]), ranks))
@@ -81,18 +76,19 @@ def on_ranks(count: int, settings: list[str], keep_freed: bool) -> dict[str, flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--keep-freed", action="store_true")
     parser.add_argument("--backends", nargs="+", default=list(BACKENDS))
     parser.add_argument("overrides", nargs="*")
     options, phases = parser.parse_args(), ("start-up", "steps", "save", "evaluation")
     with tempfile.TemporaryDirectory() as name:
         prepare("digits", data := Path(name) / "digits")
-        print("| Back end | GiB in use: " + " | ".join(phases) + " | GiB as run | Collectives | GiB sent |")
-        print("|---" * 8 + "|")
+        print("| Back end | Peak GiB: " + " | ".join(phases) + " | Collectives | GiB sent |")
+        print("|---" * 7 + "|")
         for backend in options.backends:
             settings = [f"data.root={data}", *SETTINGS, f"train.backend={backend}", *options.overrides]
-            in_use, as_run = (on_ranks(options.ranks, settings, keep_freed) for keep_freed in (False, True))
-            peaks = [*(in_use[phase] for phase in phases), max(as_run[phase] for phase in phases)]
-            cells = [backend, *(f"{peak:.2f}" for peak in peaks), in_use["collectives"], f"{in_use['sent_gb']:.2f}"]
+            figures = on_ranks(options.ranks, settings, options.keep_freed)
+            peaks = [f"{figures[phase]:.2f}" for phase in phases]
+            cells = [backend, *peaks, figures["collectives"], f"{figures['sent_gb']:.2f}"]
             print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 

@@ -41,6 +41,7 @@ class Ranks:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     on_node: int = 1
     hosts: dist.ProcessGroup | None = None
+    """Beside NCCL, a gloo group for Python values."""
 
     @staticmethod
     def join(timeout_s: float = 600) -> "Ranks":
@@ -55,7 +56,7 @@ class Ranks:
             dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout)
         if not dist.is_initialized():
             return Ranks(device=device)
-        hosts = dist.new_group(backend="gloo", timeout=timeout) if device.type == "cuda" else None
+        hosts: Any = dist.new_group(backend="gloo", timeout=timeout) if device.type == "cuda" else None
         return Ranks(dist.get_rank(), dist.get_world_size(), device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), hosts)
 
     @property

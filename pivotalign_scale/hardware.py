@@ -7,18 +7,20 @@ import sys
 
 import torch
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 
 
-def tune_for(device: torch.device) -> None:
+def tune_for(device: torch.device, *, keep_freed_memory: bool = True) -> None:
+    """Kept memory is faster, but the buffers of a sharded back end fragment it by more than sharding saves."""
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
         torch.set_float32_matmul_precision("high")
     if platform.libc_ver()[0] == "glibc":
         # By default glibc hands every large tensor back to the kernel, and faults it in again on the next step.
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, -1)
+        libc.mallopt(M_MMAP_MAX, 0 if keep_freed_memory else 2**16)
+        libc.mallopt(M_TRIM_THRESHOLD, -1 if keep_freed_memory else 2**24)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**20)
 
 
 def peak_memory_gb(device: torch.device) -> float:

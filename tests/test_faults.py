@@ -5,6 +5,7 @@ import re
 import resource
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -12,7 +13,8 @@ import pytest
 from benchmarks.fault_drill import drill
 from benchmarks.forked import ForkedRanks
 from pivotalign_scale import cli
-from pivotalign_scale.engine.stopping import STOP_FILE_VARIABLE
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.engine.stopping import SECONDS_BEFORE_INSISTING, STOP_FILE_VARIABLE, StopRequests
 from pivotalign_scale.errors import UserError
 from tests import runs
 from tests.runs import assert_same_run, forked, logged_steps, tiny, train, wait_until
@@ -63,6 +65,16 @@ def test_a_signal_to_one_rank_stops_both_at_the_same_step(digits, tmp_path):
         job.processes[1].terminate()
         assert job.wait(60) == [143, 143]
     assert len(saved_steps(tmp_path)) == 1
+
+
+def test_only_a_later_ctrl_c_aborts():
+    with StopRequests(Ranks()) as stops:
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+        assert stops.exit_code() == 130
+        time.sleep(SECONDS_BEFORE_INSISTING + 0.1)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
 
 
 def test_the_stop_file_saves(digits, tmp_path, monkeypatch):

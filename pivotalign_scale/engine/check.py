@@ -29,9 +29,9 @@ SECONDS_OF_READING = 3
 def check(config: Config) -> dict[str, float]:
     """Prints and returns its figures. It writes only beside `run_dir`, and removes what it wrote."""
     ranks = Ranks.join(config.train.timeout_s)
-    tune_for(ranks.device)
     job = Job(config, ranks)
     train = job.config.train
+    tune_for(ranks.device, keep_freed_memory=train.backend == "ddp")
     ranks.say(f"Ranks: {ranks.size} x {ranks.device.type}, {train.backend}, {train.precision}")
     figures = {"all_reduce_gb_per_s": _collectives(ranks), "storage_mb_per_s": _storage(job)}
     speed = f", {figures['all_reduce_gb_per_s']:.2f} GB/s all-reduce" if ranks.size > 1 else ""

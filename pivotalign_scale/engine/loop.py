@@ -26,8 +26,8 @@ def train(config: Config, *, stop_after: int | None = None, ranks: Ranks | None 
     Raises `Stopped` after saving, on a signal or at step `stop_after`.
     """
     ranks = ranks or Ranks.join(config.train.timeout_s)
-    tune_for(ranks.device)
     job, folder = Job(config, ranks), RunFolder(config.run_dir)
+    tune_for(ranks.device, keep_freed_memory=job.config.train.backend == "ddp")
     with ExitStack() as stack:
         with ranks.together():
             if ranks.is_main:

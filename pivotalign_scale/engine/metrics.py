@@ -17,7 +17,9 @@ class Tally:
     def __init__(self, classes: int, views_per_step: int, ranks: Ranks) -> None:
         self.classes, self.views_per_step, self.ranks = classes, views_per_step, ranks
         self._waited_before = 0.0
-        self._restart()
+        self._sums: Tensor | None = None
+        self._steps = 0
+        self.restart_clock()
 
     def add(self, result: StepResult, hidden_labels: Tensor) -> None:
         targets = result.targets
@@ -63,8 +65,7 @@ class Tally:
         self._started = time.perf_counter()
 
     def _restart(self) -> None:
-        self._sums: Tensor | None = None
-        self._steps = 0
+        self._sums, self._steps = None, 0
         self.restart_clock()
 
 

@@ -1,6 +1,7 @@
 """The optimizer, its parameter groups, and the state that it keeps."""
 
 from collections import defaultdict
+from collections.abc import Collection
 
 import torch
 from timm.optim import param_groups_layer_decay
@@ -16,7 +17,7 @@ def create_optimizer(network: Network, config: OptimizerConfig, *, fused: bool) 
     """Each group carries an `lr_scale`, by which the step multiplies the scheduled rate."""
     members: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
     if list(network.backbone.parameters()):
-        exempt = getattr(network.backbone, "no_weight_decay", tuple)()
+        exempt: Collection[str] = getattr(network.backbone, "no_weight_decay", tuple)()
         layers = param_groups_layer_decay(network.backbone, config.weight_decay, exempt, layer_decay=config.layer_decay)
         for layer in layers:
             members[config.backbone_lr_scale * layer["lr_scale"], layer["weight_decay"]] += layer["params"]

@@ -131,7 +131,7 @@ class Trainer:
         logits, embedding, pivots = self.backend.model(torch.cat(list(views.values())))
         sizes = [len(images) for images in views.values()]
         parts = zip(views, logits.split(sizes), embedding.split(sizes), strict=True)
-        return {name: Outputs(*part, pivots) for name, *part in parts}
+        return {name: Outputs(own_logits, own_embedding, pivots) for name, own_logits, own_embedding in parts}
 
     @torch.no_grad()
     def _without_gradient(self, micro_batches: tuple[Tensor, ...]) -> Outputs:

@@ -108,7 +108,7 @@ class Checkpoints:
 
     def resume_point(self) -> Checkpoint | None:
         """The newest good checkpoint. Damaged ones above it are set aside, as the run will write their steps again."""
-        damaged = []
+        damaged: list[Path] = []
         for folder, checkpoint in self._inspect():
             if checkpoint:
                 for path in damaged if self.ranks.is_main else []:

@@ -16,7 +16,7 @@ from pivotalign_scale.distributed import Piece, Ranks
 from pivotalign_scale.errors import UserError
 from pivotalign_scale.network import Network
 
-LAUNCHER_CHOICES = ("ACCELERATE_USE_", "ACCELERATE_DEEPSPEED_", "ACCELERATE_GRADIENT_", "ACCELERATE_DYNAMO_", "FSDP_")
+LAUNCHER_CHOICES = ("FSDP_", *(f"ACCELERATE_{word}_" for word in ("USE", "DEEPSPEED", "CONFIG", "GRADIENT", "DYNAMO")))
 
 
 class Backend(ABC):
@@ -75,6 +75,8 @@ class Backend(ABC):
     @contextmanager
     def _fresh_accelerate(self) -> Iterator[None]:
         """Accelerate keeps global state and reads the launcher's variables. Here the run's config alone decides."""
+        if self.sharded:
+            os.environ.setdefault("LOCAL_RANK", "0")  # It stays set, as ZeRO-3 reads it again in the forward pass.
         saved = dict(os.environ)
         for name in saved:
             if name.startswith(LAUNCHER_CHOICES):
@@ -83,7 +85,7 @@ class Backend(ABC):
             backend = dist.get_default_backend_for_device(self.ranks.device)
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         if self.sharded and "RANK" not in os.environ:
-            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+            os.environ.update(RANK="0", WORLD_SIZE="1")
         os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
         AcceleratorState._reset_state(reset_partial_state=True)
         PartialState(cpu=self.ranks.device.type == "cpu")

@@ -26,7 +26,7 @@ class Ddp(Backend):
             cpu=self.ranks.device.type == "cpu", mixed_precision="no", kwargs_handlers=[options]
         )
         # Only here: FSDP2 and DeepSpeed refuse channels-last weights, and make do with channels-last inputs.
-        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.to(memory_format=torch.channels_last)
         with warnings.catch_warnings():
             # Accelerate does not know the option's new name yet.
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
