@@ -76,7 +76,7 @@ def unlabelled_losses(probabilities, z1, z2, pivots, bank, prior, config):
         assign[mask], assign_bank[mask_bank] = assigned[: mask.sum()], assigned[mask.sum() :]
         same_class = (labels[:, None] == labels_bank) & mask[:, None] & mask_bank
         weight = (config.beta + (1 - config.beta) * assign @ assign_bank.T) * same_class
-        weight = torch.cat([z1.new_ones(len(z1), 1), weight], dim=1)
+        weight = torch.cat([weight.sum(1, keepdim=True).clamp_min(1), weight], dim=1)
         weight /= weight.sum(1, keepdim=True)
     log_shares = (z2 @ pivots.flatten(0, 1).T / t).log_softmax(1).view(len(z1), -1, per_class)
     loss_p = -(log_shares[torch.arange(len(z1)), labels] * assign).sum(1)

@@ -9,7 +9,6 @@ the peer is timed both as it ships and without its conversion to normalised floa
 import argparse
 import itertools
 import json
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,6 +21,7 @@ from sklearn.datasets import load_sample_images
 from torch import Tensor
 
 from benchmarks import peer
+from benchmarks.timing import spread
 from pivotalign_scale.config.schema import ViewsConfig
 from pivotalign_scale.views import Views
 
@@ -102,7 +102,7 @@ def measure(
     finally:
         torch.set_num_threads(threads)
 
-    spreads = {name: _spread(values[WARM_UP_ROUNDS:]) for name, values in rates.items()}
+    spreads = {name: spread(values[WARM_UP_ROUNDS:]) for name, values in rates.items()}
     return {
         "size": size,
         "images": len(images),
@@ -112,10 +112,6 @@ def measure(
         "pairs_per_s": spreads,
         "speed_up": {name: spreads["ours"]["median"] / spreads[name]["median"] for name in ("peer", "peer_bytes")},
     }
-
-
-def _spread(values: Sequence[float]) -> dict[str, float]:
-    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
 
 
 def main() -> None:

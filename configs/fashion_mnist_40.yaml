@@ -3,5 +3,6 @@
 data: {root: data/fashion-mnist, labels: 40}
 views: {crop: padded}
 model: {backbone: small_cnn}
-method: {class_prior: uniform}
-train: {steps: 3000, batch_size: 32, unlabelled_ratio: 4, log_every: 100}
+method: {class_prior: uniform, threshold: 0.9, cluster_power: 2}
+optimizer: {lr: 0.1}
+train: {steps: 2400, eval_every: 1200, batch_size: 32, unlabelled_ratio: 4, log_every: 100}

@@ -4,7 +4,7 @@
 # Only SimCLR's list (1percent.txt) compares with published results. Without it, the 1% is a seeded sample of our own.
 data: {root: data/imagenet, labels: 1%}
 views: {size: 224, operations_per_view: 0, cutout: 0, jitter: 0.4, grey_chance: 0.2, eval_crop: 0.875}
-model: {backbone: resnet50, embedding: 128}
+model: {backbone: resnet50, embedding: 128, projector: mlp}
 method:
   class_prior: uniform
   threshold: 0.6

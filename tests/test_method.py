@@ -80,7 +80,9 @@ def test_algorithm_3_equals_the_dense_form(seed, classes, power, iterations):
     z, pivots, prior = unit(40, 8), unit(classes, 3, 8), torch.rand(classes).double().softmax(0)
     present = torch.arange(40) < 30
     kernel = class_kernel(z, pivots, 0.2, power)
-    ours = cluster_labels(kernel[:10], scale_columns(kernel, present, prior, torch.ones_like(prior), iterations, Ranks()))
+    ours = cluster_labels(
+        kernel[:10], scale_columns(kernel, present, prior, torch.ones_like(prior), iterations, Ranks())
+    )
     dense = literal.cluster_labels(z[:10], z[10:30], pivots, prior, 0.2, power, iterations)
     torch.testing.assert_close(ours, dense, atol=1e-10, rtol=0)
 
@@ -113,14 +115,22 @@ def test_the_whole_step_and_its_gradients_equal_the_dense_form(assignment):
     targets, losses = take_step(method, 4, outputs, weak, labels, accepted=None)
     aligned = targets.aligned
     dense = literal.unlabelled_losses(
-        aligned.probabilities, weak.embedding, strong.embedding, strong.pivots, targets.bank, aligned.prior, method.config
+        aligned.probabilities,
+        weak.embedding,
+        strong.embedding,
+        strong.pivots,
+        targets.bank,
+        aligned.prior,
+        method.config,
     )
 
     assert 0 < targets.mask.sum() < len(targets.mask)
     assert torch.equal(targets.mask, dense["mask"]) and torch.equal(targets.labels, dense["labels"])
     torch.testing.assert_close(losses["loss_c"], dense["loss_c"])
-    torch.testing.assert_close(losses["loss_u"], (cross_entropy(strong.logits, dense["labels"], reduction="none") * dense["mask"]).mean())
-    for ours, theirs in [(losses["loss_c"], dense["loss_c"]), (losses["loss_p"], dense["loss_p_rows"].sum() / 16)]:
+    torch.testing.assert_close(
+        losses["loss_u"], (cross_entropy(strong.logits, dense["labels"], reduction="none") * dense["mask"]).mean()
+    )
+    for ours, theirs in [(losses["loss_c"], dense["loss_c"]), (losses["loss_p"], dense["loss_p_rows"].mean())]:
         torch.testing.assert_close(*(torch.autograd.grad(loss, strong.embedding)[0] for loss in (ours, theirs)))
 
 

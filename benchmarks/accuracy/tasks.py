@@ -18,6 +18,7 @@ from pivotalign_scale.engine.job import Job
 from pivotalign_scale.loading.feature_cache import FeatureCache
 from pivotalign_scale.network import Network
 from pivotalign_scale.run_folder import write_atomically
+from pivotalign_scale.shards import open_dataset
 from pivotalign_scale.sources import prepare
 
 CIFAR = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
@@ -74,8 +75,12 @@ class TaskData:
     def overrides(self, name: str, split: str) -> list[str]:
         task = TASKS[name]
         if task.recipe != "frozen":
-            prepare(self.sources[task.source], self.out / task.source)
-            return [f"data.root={self.out / task.source}", *(["data.holdout=0.15"] if split == "tune" else [])]
+            root = self.out / f"{task.source}-{split}"
+            if not (root / "manifest.json").exists():
+                prepare(self.sources[task.source], self.out / f"{task.source}-test")
+                if split == "tune":
+                    _split_pool(self.out / f"{task.source}-test", root)
+            return [f"data.root={root}"]
         settings = self._prepared(f"{name}-{split}", task, (split,))
         whole = self._prepared(task.source, Task("", task.source, "frozen", ()), ("tune", "test"))
         _share_features(whole, settings)
@@ -108,6 +113,18 @@ class TaskData:
             yield folder.name, "pool", train[:pool]
             yield folder.name, "tune", train[pool : pool + tune]
             yield folder.name, "test", held[:test]
+
+
+def _split_pool(whole: Path, root: Path) -> None:
+    """A set whose evaluation images are a part of another's pool."""
+    dataset, loose = open_dataset(str(whole)), root.with_name(f"{root.name}-files")
+    held = min(5000, len(dataset.pool) // 5)
+    for index, label in enumerate(dataset.pool.labels):
+        folder = loose / ("test" if index < held else "train") / str(label)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{index}.png").write_bytes(dataset.pool.read(index))
+    prepare(loose, root)
+    shutil.rmtree(loose)
 
 
 def feature_cache(overrides: list[str]) -> FeatureCache:

@@ -1,6 +1,7 @@
 """Recipe files and `key=value` overrides, merged and checked into a `Config`."""
 
 import difflib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from pivotalign_scale.errors import UserError
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the recipes inside the package; a checkout keeps them at the top.
 RECIPES = next(folder for folder in (_PACKAGE / "recipes", _PACKAGE.parent / "configs") if folder.is_dir())
+# YAML would read a folder named 007 as the number 7.
+TAKEN_AS_TYPED = ("run_dir", "data.root", "data.labels", "data.cache_dir")
 
 
 def load_config(recipe: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -68,6 +71,9 @@ def _inherited(path: Path, children: tuple[Path, ...]) -> list[DictConfig]:
 def _parse_override(override: str) -> DictConfig:
     if "=" not in override:
         raise UserError(f"'{override}' is not an override. Write key=value, as in train.steps=1000.")
+    key, _, value = override.partition("=")
+    if key in TAKEN_AS_TYPED:
+        override = f"{key}={json.dumps(value, ensure_ascii=False)}"
     try:
         return OmegaConf.from_dotlist([override])
     except (yaml.YAMLError, OmegaConfBaseException) as error:

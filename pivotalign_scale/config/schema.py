@@ -88,6 +88,8 @@ class ModelConfig(Section):
     """An earlier run whose weights start this one."""
     embedding: Count = 64
     """Length of the embeddings and pivots."""
+    projector: Literal["linear", "mlp"] = "linear"
+    """One layer, which keeps more of the structure within a class, or two, as printed."""
     pivots_per_class: Count = 3
     """K, the sub-classes that each class may form."""
     drop_path: Decay = 0.0
@@ -119,7 +121,7 @@ class MethodConfig(Section):
     """Entropy of the pivot assignment; smaller is harder."""
     cluster_power: Annotated[float, Field(gt=0, le=1000)] = 1.0
     """Power of Algorithm 3's kernel: 1, or 1 / epsilon for the other reading of the pseudo-code."""
-    assignment: Literal["printed", "strict"] = "printed"
+    assignment: Literal["printed", "strict"] = "strict"
     """Whether Algorithm 2 may move mass to other classes' pivots before masking it."""
     sinkhorn_iterations: Count = 3
     """Iterations a step; each step starts from the last one's solution."""

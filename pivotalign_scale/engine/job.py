@@ -40,7 +40,7 @@ class Job:
                 raise UserError("data.root is not set. Run `pivotalign prepare SOURCE OUT`, then add data.root=OUT.")
             self.dataset = open_dataset(data.root, Path(data.cache_dir).expanduser(), data.cache_gb)
             self.choice = choice = choose_labels(self.dataset, data.labels, config.seed, data.holdout)
-            self.spec = describe(config, choice.classes, self.dataset.channels)
+            self.spec = describe(config, choice.classes, self.dataset.channels, self.dataset.stored_size)
             self.config = self._resolve(config, precision)
         self.evaluation = evaluation_set(self.dataset, choice.holdout_ids, choice.holdout_labels)
         self.labels = {name: getattr(choice, name) for name in ("ids", "labels", "holdout_ids", "holdout_labels")}
@@ -52,15 +52,16 @@ class Job:
         choice, ranks = self.choice, self.ranks
         pool = len(self.dataset.pool) - len(choice.holdout_ids)
         config = follow_data(config, classes=len(choice.classes), pool=pool, labelled=len(choice.ids))
+        backend = launcher.asked_backend() if config.train.backend == "auto" else config.train.backend
         long_gpu_run = ranks.device.type == "cuda" and int(config.train.steps) >= STEPS_WORTH_COMPILING
         config = fill_auto(
             config,
             {
                 "views.size": self.spec.preprocessing.size,
                 "data.workers": ranks.decoding_workers(),
-                "train.backend": launcher.asked_backend() if config.train.backend == "auto" else None,
+                "train.backend": backend,
                 "train.precision": precision,
-                "train.compile": long_gpu_run,
+                "train.compile": long_gpu_run and backend != "zero3",  # Its hooks break the graph at every layer.
             },
         )
         if config.train.precision == "bf16" and ranks.device.type == "cuda" and not torch.cuda.is_bf16_supported():

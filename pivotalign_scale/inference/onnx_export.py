@@ -36,7 +36,7 @@ def export_onnx(network: Network, out: Path) -> float:
     spec = network.spec
     with output_file(out) as file:
         model = _trace(network).model_proto
-        preprocessing = spec.preprocessing.model_dump(exclude={"mean", "std"}) | {
+        preprocessing = spec.preprocessing.model_dump(exclude={"mean", "std", "stored_size"}) | {
             "input": "float32 [batch, channels, size, size], from 0 to 255: the centre square of `crop` times the "
             "short side, resized to `size`. Do not normalise it, as the model does.",
             "normalisation_in_model": spec.preprocessing.model_dump(include={"mean", "std"}),

@@ -54,8 +54,9 @@ class Decoder:
         corrupt: list[int] = []
         if len(new):
             fresh = self._decode(new)
-            images[new], sizes[new], actual[new], corrupt = *(part.numpy() for part in fresh[:3]), fresh.corrupt
-        return Canvases(*(torch.from_numpy(part[places]) for part in self.remembered), corrupt)
+            images[new], sizes[new], actual[new] = (part.numpy() for part in fresh[:3])
+            corrupt = fresh.corrupt
+        return Canvases._make([*(torch.from_numpy(part[places]) for part in self.remembered), corrupt])
 
     def _decode(self, places: np.ndarray) -> Canvases:
         images = _batch_memory((len(places), *self.shape))

@@ -13,7 +13,8 @@ from torch import Tensor
 from pivotalign_scale.distributed import Ranks
 from pivotalign_scale.loading.workers import in_workers
 from pivotalign_scale.network import Preprocessing
-from pivotalign_scale.shards import BadImage, open_image
+from pivotalign_scale.shards import BadImage
+from pivotalign_scale.shards.shrinking import open_as_stored
 
 PIXELS_PER_BATCH = {"cpu": 2**18, "cuda": 2**23}
 
@@ -31,7 +32,7 @@ def centre_crop(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
     side, size = min(image.size) * preprocessing.crop, preprocessing.size
     left, top = (image.width - side) / 2, (image.height - side) / 2
     resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    return np.atleast_3d(image.resize((size, size), resampling, box=(left, top, left + side, top + side)))
+    return np.atleast_3d(np.asarray(image.resize((size, size), resampling, box=(left, top, left + side, top + side))))
 
 
 def batch_size_for(size: int, device: torch.device) -> int:
@@ -60,7 +61,8 @@ class _Cropper:
         failures = []
         for key in keys:
             try:
-                images[len(kept)] = centre_crop(open_image(self.read(key), channels), self.preprocessing)
+                image = open_as_stored(self.read(key), channels, self.preprocessing.stored_size)
+                images[len(kept)] = centre_crop(image, self.preprocessing)
                 kept.append(key)
             except (BadImage, OSError) as error:
                 failures.append((key, str(error)))

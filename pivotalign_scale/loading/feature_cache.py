@@ -33,7 +33,11 @@ class FeatureCache:
         self.config, self.dataset, self.ranks = config, dataset, ranks
         self.network = network.eval().to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         settings = [CACHE_VERSION, dataset.fingerprint, config.views.model_dump(), config.model.frozen_views]
-        settings += [network.spec.model_dump(include={"backbone", "options", "preprocessing"}), config.train.precision]
+        # The fingerprint already covers the stored size.
+        spec = network.spec.model_dump(
+            include={"backbone", "options", "preprocessing"}, exclude={"preprocessing": {"stored_size"}}
+        )
+        settings += [spec, config.train.precision]
         key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         for weights in network.backbone.state_dict().values():
             key.update(weights.cpu().contiguous().numpy())

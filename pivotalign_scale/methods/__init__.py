@@ -13,5 +13,7 @@ __all__ = ["Method", "create_method"]
 
 
 def create_method(config: Config, label_counts: np.ndarray, ranks: Ranks) -> Method:
-    kind = {"supervised": Method, "fixmatch": FixMatch, "comatch": CoMatch, "pivotalign": PivotAlign}[config.method.name]
+    kind = {"supervised": Method, "fixmatch": FixMatch, "comatch": CoMatch, "pivotalign": PivotAlign}[
+        config.method.name
+    ]
     return kind(config, label_counts, ranks).to(ranks.device)

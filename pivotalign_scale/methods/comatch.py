@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import cross_entropy
 
 from pivotalign_scale.config import Config
 from pivotalign_scale.distributed import Ranks
@@ -66,7 +66,10 @@ class CoMatch(FixMatch):
         super().commit(step, targets, labelled, labels, accepted)
         self.bank.push(
             step,
-            {"embedding": labelled, "probabilities": one_hot(labels, self.classes)},
+            {
+                "embedding": labelled,
+                "probabilities": labels[:, None] == torch.arange(self.classes, device=labels.device),
+            },
             {"embedding": targets.embedding, "probabilities": targets.aligned.probabilities},
             accepted,
         )

@@ -35,13 +35,15 @@ def pivot_sums(keys: Tensor, labels: Tensor, assignments: Tensor, classes: int) 
 def mean_positive(
     own_keys: Tensor, labels: Tensor, assignments: Tensor, mask: Tensor, sums: Tensor, masses: Tensor, beta: float
 ) -> Tensor:
-    """Each image's keys averaged by their contrast weights: 1 for its own, `beta + (1 - beta) <a_i, a_j>` in its class.
+    """Each image's keys, averaged by their contrast weights: `beta + (1 - beta) <a_i, a_j>` within its class.
 
     The weight is linear in `a_j`, so `pivot_sums` stand in for the bank and no [images, bank] matrix is built.
+    The image's own key weighs as much as all the others together, so that a large bank does not drown it.
     """
     weights = (beta + (1 - beta) * assignments) * mask[:, None]
-    total = own_keys + (weights[:, :, None] * sums.index_select(0, labels)).sum(1)
-    return total / (1 + (weights * masses.index_select(0, labels)).sum(1, keepdim=True))
+    mass = (weights * masses.index_select(0, labels)).sum(1, keepdim=True)
+    own_weight = mass.clamp_min(1)
+    return (own_weight * own_keys + (weights[:, :, None] * sums.index_select(0, labels)).sum(1)) / (own_weight + mass)
 
 
 def contrastive_loss(

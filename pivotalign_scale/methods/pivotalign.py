@@ -19,6 +19,12 @@ from pivotalign_scale.methods.losses import contrastive_loss, mean_positive, piv
 from pivotalign_scale.network import Outputs
 
 
+class Assigned(NamedTuple):
+    labels: Tensor
+    assignments: Tensor
+    mask: Tensor
+
+
 class Targets(NamedTuple):
     labels: Tensor
     mask: Tensor
@@ -27,6 +33,7 @@ class Targets(NamedTuple):
     positives: Tensor
     weak: Outputs
     bank: Tensors
+    keys: Tensor
     scaling: Tensor
     potentials: Tensor
 
@@ -39,6 +46,8 @@ class PivotAlign(FixMatch):
     def __init__(self, config: Config, label_counts: np.ndarray, ranks: Ranks) -> None:
         super().__init__(config, label_counts, ranks)
         self.temperature = float(self.config.temperature)
+        # For the two large matrix products. Not fp16, which has no room for LOG_ZERO.
+        self.product_dtype = torch.bfloat16 if config.train.precision == "bf16" else None
         columns = {
             "embedding": torch.zeros(config.model.embedding),
             "label": torch.tensor(0),
@@ -55,7 +64,8 @@ class PivotAlign(FixMatch):
     def targets(self, weak: Outputs, bank: Tensors) -> Targets:
         config, bank = self.config, without_unfilled(bank)
         aligned = self.alignment(weak.logits)
-        clusters, scaling = self._cluster_labels(weak, bank, aligned.prior)
+        keys = bank["embedding"].to(dtype=self.product_dtype)
+        clusters, scaling = self._cluster_labels(weak, keys, bank["filled"], aligned.prior)
         confidence, labels = (config.alpha * aligned.probabilities + (1 - config.alpha) * clusters).max(1)
         mask = confidence >= self.threshold
 
@@ -67,25 +77,26 @@ class PivotAlign(FixMatch):
 
         sums, masses = pivot_sums(bank["embedding"], bank["label"], bank_assignments, self.classes)
         positives = mean_positive(weak.embedding, labels, assignments, mask, sums, masses, config.beta)
-        return Targets(labels, mask, aligned, assignments, positives, weak, bank, scaling, potentials)
+        return Targets(labels, mask, aligned, assignments, positives, weak, bank, keys, scaling, potentials)
 
     def losses(self, outputs: dict[str, Outputs], labels: Tensor, targets: Targets, rows: slice) -> Tensors:
         labelled, strong = outputs["labelled"], outputs["strong"]
+        weak = outputs["weak"].embedding if "weak" in outputs else targets.weak.embedding[rows]
+        assigned = Assigned(targets.labels[rows], targets.assignments[rows], targets.mask[rows])
         # Labelled images count as confident rows. Without them, random pivots can keep every image unconfident.
         affinity = self._affinity(labelled.embedding.detach(), labels, targets.weak.pivots)
-        loss_p = pivot_loss(
-            torch.cat([labelled.embedding, outputs.get("weak", strong).embedding]),
-            strong.pivots,
-            torch.cat([labels, targets.labels[rows]]),
-            torch.cat([assign(affinity, labels, targets.potentials), targets.assignments[rows]]),
-            torch.cat([torch.ones_like(labels, dtype=torch.bool), targets.mask[rows]]),
-            self.temperature,
-        )
+        known = labels, assign(affinity, labels, targets.potentials), torch.ones_like(labels, dtype=torch.bool)
+        both = Assigned(*map(torch.cat, zip(known, assigned, strict=True)))
+        loss_p = pivot_loss(torch.cat([labelled.embedding, weak]), strong.pivots, *both, self.temperature)
+        if "weak" not in outputs:
+            # The weak view then teaches only the pivots, so the strong one teaches the network. If it moved the
+            # pivots too, its noise would draw those of a class together.
+            loss_p = loss_p + pivot_loss(strong.embedding, strong.pivots.detach(), *assigned, self.temperature)
         loss_c = contrastive_loss(
             strong.embedding,
             targets.weak.embedding[rows],
             targets.positives[rows],
-            targets.bank["embedding"],
+            targets.keys,
             targets.bank["filled"],
             self.temperature,
         )
@@ -102,11 +113,11 @@ class PivotAlign(FixMatch):
             accepted,
         )
 
-    def _cluster_labels(self, weak: Outputs, bank: Tensors, prior: Tensor) -> tuple[Tensor, Tensor]:
+    def _cluster_labels(self, weak: Outputs, keys: Tensor, filled: Tensor, prior: Tensor) -> tuple[Tensor, Tensor]:
         """Algorithm 3, with each rank working on its own batch and bank rows."""
         count = len(weak.embedding)
-        rows = torch.cat([weak.embedding, self.bank.own(bank["embedding"])])
-        present = torch.cat([bank["filled"].new_ones(count), self.bank.own(bank["filled"])])
+        rows = torch.cat([weak.embedding.to(keys.dtype), self.bank.own(keys)])
+        present = torch.cat([filled.new_ones(count), self.bank.own(filled)])
         kernel = class_kernel(rows, weak.pivots, self.temperature, self.config.cluster_power)
         scaling = scale_columns(kernel, present, prior, self.scaling, self.config.sinkhorn_iterations, self.ranks)
         return cluster_labels(kernel[:count], scaling), scaling
@@ -114,7 +125,9 @@ class PivotAlign(FixMatch):
     def _affinity(self, embeddings: Tensor, labels: Tensor, pivots: Tensor) -> Tensor:
         return own_similarities(embeddings, labels, pivots) / self.config.epsilon
 
-    def _potentials(self, affinity: Tensor, labels: Tensor, mask: Tensor, bank_affinity: Tensor, bank: Tensors) -> Tensor:
+    def _potentials(
+        self, affinity: Tensor, labels: Tensor, mask: Tensor, bank_affinity: Tensor, bank: Tensors
+    ) -> Tensor:
         """Algorithm 2, on every rank's batch rows and the whole bank."""
         batch = self.ranks.gather(torch.column_stack([affinity, labels, mask]))
         return solve_potentials(

@@ -11,6 +11,10 @@ from torch.nn.functional import normalize
 from pivotalign_scale.errors import UserError
 from pivotalign_scale.network.spec import NetworkSpec
 
+# Only a pivot's direction is used, and a short vector turns fast. So the pivots first move to the data, rather than
+# the data to wherever they began; each update lengthens them, and they settle.
+STARTING_PIVOT_LENGTH = 0.1
+
 
 class Outputs(NamedTuple):
     logits: Tensor
@@ -25,7 +29,7 @@ class Outputs(NamedTuple):
 
 
 class FrozenNeck(nn.Module):
-    """The one hidden layer that learns on top of a frozen backbone."""
+    """The one hidden layer that the classifier gets on top of a frozen backbone."""
 
     centre: Tensor
     spread: Tensor
@@ -41,8 +45,11 @@ class FrozenNeck(nn.Module):
         self.centre.copy_(features.mean(0))
         self.spread.copy_((features - self.centre).std().clamp_min(1e-6))
 
+    def standardised(self, features: Tensor) -> Tensor:
+        return (features - self.centre) / self.spread
+
     def forward(self, features: Tensor) -> Tensor:
-        return self.hidden((features - self.centre) / self.spread).relu()
+        return self.hidden(self.standardised(features)).relu()
 
 
 class Network(nn.Module):
@@ -66,9 +73,11 @@ class Network(nn.Module):
         self.classifier = nn.Linear(width, len(spec.classes))
         self.projector: nn.Module = nn.Identity()
         if spec.embedding:
-            self.projector = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, spec.embedding))
-        pivots = normalize(torch.randn(len(spec.classes), spec.pivots_per_class, spec.embedding or width), dim=-1)
-        self.pivots = nn.Parameter(pivots) if spec.pivots_per_class else None
+            inputs = features if spec.pivots_per_class else width
+            hidden = [nn.Linear(inputs, inputs), nn.ReLU()] if spec.projector == "mlp" else []
+            self.projector = nn.Sequential(*hidden, nn.Linear(inputs, spec.embedding))
+        directions = normalize(torch.randn(len(spec.classes), spec.pivots_per_class, spec.embedding), dim=-1)
+        self.pivots = nn.Parameter(STARTING_PIVOT_LENGTH * directions) if spec.pivots_per_class else None
 
     def features(self, images: Tensor) -> Tensor:
         pixels = torch.addcmul(self.shift, images.float(), self.scale).contiguous(memory_format=torch.channels_last)
@@ -79,7 +88,11 @@ class Network(nn.Module):
         features = inputs.float() if inputs.ndim == 2 else self.features(inputs)
         with self._autocast(inputs):
             hidden = self.neck(features)
-            projected = self.projector(hidden)
+            # The neck learns to discard what differs within a class, so the pivots look at what comes before it.
+            if isinstance(self.neck, FrozenNeck) and self.pivots is not None:
+                projected = self.projector(self.neck.standardised(features))
+            else:
+                projected = self.projector(hidden)
         embedding = normalize(projected.float(), dim=1)
         no_pivots = embedding.new_zeros(len(self.spec.classes), 0, embedding.shape[1])
         pivots = no_pivots if self.pivots is None else normalize(self.pivots, dim=-1)

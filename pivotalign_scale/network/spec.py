@@ -19,6 +19,8 @@ class Preprocessing(BaseModel, frozen=True):
     channels: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    stored_size: int | None = None
+    """A larger image is first shrunk to this short side, as `prepare` shrank the run's own."""
 
 
 class NetworkSpec(BaseModel, frozen=True):
@@ -31,11 +33,12 @@ class NetworkSpec(BaseModel, frozen=True):
     """Width of the layer between a frozen backbone and the heads; 0 if the backbone trains."""
     embedding: int
     """0 for a method with no projector, whose embedding is the normalised features."""
+    projector: Literal["linear", "mlp"] = "linear"
     pivots_per_class: int
     """0 for a method with no pivots."""
 
 
-def describe(config: Config, classes: list[str], channels: int) -> NetworkSpec:
+def describe(config: Config, classes: list[str], channels: int, stored_size: int | None = None) -> NetworkSpec:
     model, views, method = config.model, config.views, config.method.name
     settings = _timm_settings(model.backbone)
     size = settings.input_size[-1] if views.size == "auto" else views.size
@@ -51,11 +54,13 @@ def describe(config: Config, classes: list[str], channels: int) -> NetworkSpec:
             channels=channels,
             mean=settings.mean,
             std=settings.std,
+            stored_size=stored_size,
         ),
         backbone=model.backbone,
         options=options | model.options,
         frozen_width=model.frozen_width if model.freeze else 0,
         embedding=model.embedding if method in ("pivotalign", "comatch") else 0,
+        projector=model.projector,
         pivots_per_class=model.pivots_per_class if method == "pivotalign" else 0,
     )
 

@@ -47,6 +47,8 @@ class Manifest(BaseModel):
     classes: list[str]
     channels: int
     max_side: int
+    stored_size: int | None = None
+    """The short side that larger images were shrunk to. None if the set holds larger ones, as other tools' may."""
     pool: SplitManifest
     evaluation: SplitManifest | None
     folds: list[list[str]]

@@ -137,6 +137,8 @@ class Dataset:
     """1 if every image is grey, else 3."""
     max_side: int
     """The longest side of any pool image."""
+    stored_size: int | None
+    """The short side that larger images were shrunk to."""
     folds: list[list[str]]
     left_out: list[str]
     """Source images that may be absent from the pool: unusable ones, and duplicates of evaluation images."""
@@ -168,6 +170,7 @@ def open_dataset(root: str | Path, cache_dir: Path = DEFAULT_CACHE, cache_gb: fl
         fingerprint=manifest.fingerprint,
         channels=manifest.channels,
         max_side=manifest.max_side,
+        stored_size=manifest.stored_size,
         folds=manifest.folds,
         left_out=[*manifest.skipped, *manifest.duplicates],
     )

@@ -1,17 +1,15 @@
 """From a source image to the bytes that a shard holds."""
 
 import hashlib
-import io
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from pivotalign_scale.shards.images import GREY_MODES, BadImage, clean, decode_plain_jpeg, read_header
+from pivotalign_scale.shards.images import BadImage, decode_plain_jpeg, read_header
+from pivotalign_scale.shards.shrinking import clean_for_storage, encode, is_too_large
 from pivotalign_scale.sources.contents import Blob
 
-LONG_SIDE_RATIO = 1.5
-JPEG_QUALITY = 90
 EXTENSIONS = {"JPEG": "jpg", "PNG": "png"}
 
 
@@ -48,10 +46,9 @@ def _convert_file(data: bytes, size: int) -> Stored:
     if (pixels := decode_plain_jpeg(data, None, size)) is not None:
         return _describe(data, "JPEG", pixels)
     original = read_header(data)
-    short, long = sorted(original.size)
-    max_side = round(size * min(long / short, LONG_SIDE_RATIO))
-    image = clean(original, 1 if original.mode in GREY_MODES else 3, max_side)
-    if long > max_side:
+    shrunk = is_too_large(original, size)  # asked first, as decoding can change the size
+    image = clean_for_storage(original, size)
+    if shrunk:
         return _encode(image, "JPEG")
     if image is original and original.format in EXTENSIONS:
         return _describe(data, original.format, np.asarray(image))
@@ -59,10 +56,7 @@ def _convert_file(data: bytes, size: int) -> Stored:
 
 
 def _encode(image: Image.Image, file_format: str) -> Stored:
-    image.info.clear()  # colour profiles and comments can outweigh the pixels
-    buffer = io.BytesIO()
-    image.save(buffer, file_format, quality=JPEG_QUALITY, compress_level=1)
-    return _describe(buffer.getvalue(), file_format, np.asarray(image))
+    return _describe(encode(image, file_format), file_format, np.asarray(image))
 
 
 def _describe(data: bytes, file_format: str, pixels: np.ndarray) -> Stored:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from pivotalign_scale.errors import UserError
+from pivotalign_scale.shards.shrinking import LONG_SIDE_RATIO
 from pivotalign_scale.shards.files import replacing
 from pivotalign_scale.shards.manifest import INDEX_ROW, MANIFEST, UNLABELLED, Manifest, Shard, SplitManifest, checksum
 from pivotalign_scale.shards.writer import write_split
@@ -50,11 +51,13 @@ def publish(
         (split.index.checksum, split.names.checksum, [shard.images for shard in split.shards])
         for split in filter(None, (pool, evaluation))
     ]
+    max_side = int(pool_entries["side"].max())
     manifest = Manifest(
         fingerprint=checksum(json.dumps([classes, content]).encode()),
         classes=classes,
         channels=1 if pool_entries["grey"].all() and evaluation_entries["grey"].all() else 3,
-        max_side=int(pool_entries["side"].max()),
+        max_side=max_side,
+        stored_size=options.size if max_side <= round(options.size * LONG_SIDE_RATIO) else None,
         pool=pool,
         evaluation=evaluation,
         folds=folds,

@@ -1,0 +1,68 @@
+"""One training run of the accuracy benchmark, and what is measured on it."""
+
+import contextlib
+import io
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.cluster import KMeans
+
+from benchmarks.accuracy.tasks import TASKS, feature_cache
+from pivotalign_scale.config import load_config
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.engine.loop import train
+from pivotalign_scale.inference.trained import load_network
+from pivotalign_scale.run_folder import RunFolder
+
+BASELINES = {
+    "supervised": ["method.name=supervised"],
+    "fixmatch": ["method.name=fixmatch"],
+    "fixmatch_aligned": ["method.name=fixmatch", "method.align=true"],
+    "comatch": ["method.name=comatch", "model.projector=mlp"],
+}
+ABLATIONS = {
+    "no_lu": ["method.lambda_u=0"],
+    "no_lp": ["method.lambda_p=0"],
+    "no_lc": ["method.lambda_c=0"],
+    "no_cluster_labels": ["method.alpha=1"],
+    "one_pivot": ["model.pivots_per_class=1"],
+    "printed_assignment": ["method.assignment=printed"],
+    "weak_gradient": ["method.weak_gradient=true"],
+    "uniform_prior": ["method.class_prior=uniform"],
+}
+METHODS = {**BASELINES, "pivotalign": [], **ABLATIONS}
+
+
+def run(task: str, data: list[str], method: str, seed: int, overrides: list[str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as run_dir, contextlib.redirect_stdout(io.StringIO()):
+        settings = [*data, *METHODS[method], f"seed={seed}", f"run_dir={run_dir}", "train.trackers=[]", *overrides]
+        summary = train(load_config(TASKS[task].recipe, settings))
+        rows = RunFolder(run_dir).metrics()
+        result = {key: summary[key] for key in ("top1", "balanced_top1", "steps", "train_seconds")}
+        result |= {key: rows[-1][key] for key in ("pivot_spread", "pivot_separation") if key in rows[-1]}
+        result["curve"] = {row["step"]: row["top1"] for row in rows if "top1" in row}
+        if task == "F":
+            result["hidden_class"] = _hidden_class_recovery(Path(run_dir), data)
+    return result
+
+
+@torch.no_grad()
+def _hidden_class_recovery(run_dir: Path, data: list[str]) -> float:
+    """How often the nearer of a class's two pivots tells its two halves apart. Without pivots, 2-means does it."""
+    cache = feature_cache(data)
+    split = cache.dataset.evaluation
+    outputs = load_network(run_dir, Ranks())(cache.evaluation(split))
+    hidden = np.array([Path(name).name.partition("_")[0] for name in split.names()])
+    shares = []
+    for label, pivots in enumerate(outputs.pivots):
+        embeddings, truth = outputs.embedding[split.labels == label], hidden[split.labels == label]
+        if len(pivots):
+            halves = (embeddings @ pivots.T).argmax(1).numpy()
+        else:
+            halves = KMeans(2, n_init=10, random_state=0).fit_predict(embeddings.numpy())
+        agreement = (halves == (truth == truth[0])).mean()
+        shares.append(max(agreement, 1 - agreement))
+    return 100 * float(np.mean(shares))

@@ -1,0 +1,118 @@
+"""The method alone, forward and backward, against the literal pseudo-code.
+
+    python -m benchmarks.method
+
+1,000 classes, 3,000 pivots, 65,536 bank rows of 128 numbers, and a batch of 64 + 320 images (704 views). The default
+takes 3 warm-started iterations a step; `warm_start_error` shows how they compare with 20 cold ones.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, one_hot
+
+from benchmarks import literal
+from benchmarks.timing import apart, seconds_each, spread
+from pivotalign_scale.config import load_config
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.hardware import peak_memory_gb, tune_for
+from pivotalign_scale.methods import create_method
+from pivotalign_scale.network import Outputs
+
+
+class Problem:
+    """Noisy embeddings round their pivots, and a full bank, 70% of it confident."""
+
+    def __init__(self, classes: int, bank: int, batch: int, iterations: int, precision: str | None = None) -> None:
+        torch.manual_seed(0)
+        self.ranks, self.classes, self.batch = Ranks.join(), classes, batch
+        tune_for(self.ranks.device)
+        settings = [f"method.bank_size={bank}", f"train.batch_size={batch}", f"method.sinkhorn_iterations={iterations}"]
+        settings += ["method.align=true", f"train.precision={precision or self.ranks.fastest_precision()}"]
+        self.method = create_method(load_config("imagenet_10pct", settings), np.ones(classes), self.ranks)
+        centres = normalize(torch.randn(classes, 1, 128), dim=-1) + 0.05 * torch.randn(classes, 3, 128)
+        self.pivots = normalize(centres, dim=-1).to(self.ranks.device).requires_grad_()
+        held = self.method.bank
+        labels, embeddings = self.sample(held.label.numel())
+        held.embedding.copy_(embeddings.view_as(held.embedding))
+        held.label.copy_(labels.view_as(held.label))
+        held.confident.copy_(torch.rand(held.label.shape) < 0.7)
+        held.filled.fill_(True)
+
+    def sample(self, count: int) -> tuple[Tensor, Tensor]:
+        device = self.ranks.device
+        pivot = torch.randint(3 * self.classes, (count,), device=device)
+        noise = 0.07 * torch.randn(count, 128, device=device)
+        return pivot // 3, normalize(self.pivots.detach().flatten(0, 1)[pivot] + noise)
+
+    def outputs(self, count: int) -> tuple[Tensor, Outputs]:
+        labels, embeddings = self.sample(count)
+        logits = 12.0 * one_hot(labels, self.classes)
+        return labels, Outputs(logits.requires_grad_(), embeddings.requires_grad_(), self.pivots)
+
+    def step(self, side: str) -> Callable[..., Any]:
+        method, (labels, labelled), (_, strong) = self.method, self.outputs(self.batch), self.outputs(5 * self.batch)
+        weak, accepted = strong.detach(), torch.tensor(True, device=self.ranks.device)
+        make_targets = torch.compile(method.targets, dynamic=False) if weak.logits.is_cuda else method.targets
+
+        def ours(step: int = 0) -> None:
+            targets = make_targets(weak, method.start_gather()())
+            method.total(
+                method.losses({"labelled": labelled, "strong": strong}, labels, targets, slice(None))
+            ).backward()
+            method.commit(step, targets, labelled.embedding.detach(), labels, accepted)
+
+        def printed() -> None:
+            inputs = weak.logits.softmax(1), weak.embedding, strong.embedding, self.pivots, method.start_gather()()
+            losses = literal.unlabelled_losses(*inputs, method.alignment.fixed_prior, method.config)
+            (losses["loss_p_rows"].mean() + losses["loss_c"]).backward()
+
+        return ours if side == "ours" else printed
+
+
+def one_side(side: str, iterations: int, classes: int, bank: int, batch: int, rounds: int) -> dict[str, Any]:
+    device = Ranks.join().device
+    before = peak_memory_gb(device)
+    times = seconds_each(Problem(classes, bank, batch, iterations).step(side), device, rounds)
+    return {"seconds": spread(times[1:]), "peak_memory_gb": peak_memory_gb(device) - before}
+
+
+def warm_start_error(classes: int, bank: int, batch: int, steps: int = 10) -> dict[str, float]:
+    """Mean distance of the assignments from the converged ones, on a new batch after `steps` steps."""
+    problem = Problem(classes, bank, batch, iterations=3)
+    for step in range(steps):
+        problem.step("ours")(step)
+    method, weak = problem.method, problem.outputs(5 * batch)[1].detach()
+
+    def assignments(iterations: int) -> Tensor:
+        method.config = method.config.model_copy(update={"sinkhorn_iterations": iterations})
+        return method.targets(weak, method.start_gather()()).assignments
+
+    warm = assignments(3)
+    method.potentials.zero_()
+    cold, converged = assignments(20), assignments(300)
+    return {
+        name: (found - converged).abs().sum(1).mean().item() for name, found in [("3_warm", warm), ("20_cold", cold)]
+    }
+
+
+def measure(classes: int = 1000, bank: int = 65536, batch: int = 64, rounds: int = 3) -> dict[str, Any]:
+    size = {"classes": classes, "bank": bank, "batch": batch}
+    results = {
+        f"{side}_{iterations}": apart(
+            "benchmarks.method:one_side", side=side, iterations=iterations, rounds=rounds, **size
+        )
+        for side, iterations in [("literal", 20), ("ours", 20), ("ours", 3)]
+    }
+    for result in results.values():
+        result["speed_up"] = results["literal_20"]["seconds"]["median"] / result["seconds"]["median"]
+        result["memory_share"] = result["peak_memory_gb"] / results["literal_20"]["peak_memory_gb"]
+    return results | {"warm_start_error": apart("benchmarks.method:warm_start_error", **size)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(), indent=2))

@@ -1,0 +1,107 @@
+"""The three things whose training speed is compared: ours, the bare backbone and the peer.
+
+Each returns the seconds of its warm-up, its timed rounds' seconds a step, and its peak memory.
+"""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch.nn.functional import cross_entropy
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import peer
+from benchmarks.timing import python, seconds_each
+from pivotalign_scale.config import load_config
+from pivotalign_scale.distributed import DTYPES, Ranks
+from pivotalign_scale.hardware import peak_memory_gb, tune_for
+from pivotalign_scale.network import describe
+from pivotalign_scale.run_folder import RunFolder
+from pivotalign_scale.shards import find_images
+
+
+def ours(recipe: str, overrides: list[str], rounds: int, calls: int) -> dict[str, Any]:
+    """The real launch/train.py, with its logs, EMA and checkpoint. The figures are those of its metrics.jsonl."""
+    with tempfile.TemporaryDirectory() as scratch:
+        length = [f"train.steps={(1 + rounds) * calls}", f"train.log_every={calls}", f"run_dir={scratch}/run"]
+        python("launch/train.py", "--config", recipe, *overrides, *length)
+        folder = RunFolder(f"{scratch}/run")
+        (warm_up, *rows), summary = folder.metrics(), folder.summary()
+    return {
+        "warm_up_s": warm_up["seconds"],
+        "step_s": [row["seconds"] / calls for row in rows],
+        "data_wait": sum(row["data_wait"] for row in rows) / rounds,
+        **{key: summary[key] for key in ("peak_memory_gb", "backend", "precision", "skipped_steps")},
+    }
+
+
+def ceiling(recipe: str, overrides: list[str], classes: int, rounds: int, calls: int) -> dict[str, Any]:
+    """Forward, backward and a fused optimizer step on synthetic input. The same views as ours have a gradient."""
+    config, ranks = load_config(recipe, overrides), Ranks.join()
+    device, dtype = ranks.device, DTYPES[ranks.fastest_precision()]
+    tune_for(device)
+    spec = describe(config, [], 3)
+    model = timm.create_model(spec.backbone, num_classes=classes, **spec.options)
+    model.to(device, memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001, 0.9, nesterov=True, weight_decay=1e-4, fused=True)
+    labelled, size = config.train.batch_size, spec.preprocessing.size
+    weak = labelled * config.train.unlabelled_ratio
+    images = torch.randn(labelled + 2 * weak, 3, size, size, device=device).to(dtype, memory_format=torch.channels_last)
+    without_gradient = 0 if config.method.weak_gradient else weak
+    labels = torch.randint(classes, (len(images) - without_gradient,), device=device)
+
+    def step() -> None:
+        if without_gradient:
+            with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                model.train(not config.method.teacher)(images[:without_gradient])
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            loss = cross_entropy(model.train()(images[without_gradient:]), labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with FlopCounterMode(display=False) as counter:
+        step()
+    if config.train.compile is True:
+        model.compile(dynamic=False)
+    return _timed(step, device, rounds, calls) | {"flops": counter.get_total_flops()}
+
+
+def usb(
+    recipe: str,
+    overrides: list[str],
+    classes: int,
+    files: str,
+    at_its_best: bool,
+    channels_last: bool,
+    workers: int,
+    rounds: int,
+    calls: int,
+) -> dict[str, Any]:
+    config, ranks = load_config(recipe, overrides), Ranks.join()
+    device, dtype = ranks.device, DTYPES[ranks.fastest_precision()]
+    torch.backends.cudnn.benchmark = True
+    if at_its_best:
+        tune_for(device)
+    step = peer.peer_step(
+        config.model.backbone,
+        describe(config, [], 3).preprocessing.size,
+        classes,
+        list(find_images(Path(files))),
+        config.train.batch_size,
+        config.train.unlabelled_ratio,
+        device,
+        autocast_dtype=dtype if at_its_best and dtype != torch.float32 else None,
+        channels_last=channels_last,
+        workers=workers,
+        weak_gradient=config.method.weak_gradient,
+    )
+    return _timed(step, device, rounds, calls) | {"workers": workers}
+
+
+def _timed(step: Callable[[], None], device: torch.device, rounds: int, calls: int) -> dict[str, Any]:
+    warm_up, *times = seconds_each(step, device, rounds, calls)
+    return {"warm_up_s": warm_up * calls, "step_s": times, "peak_memory_gb": peak_memory_gb(device)}

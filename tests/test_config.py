@@ -1,0 +1,86 @@
+"""Recipes, overrides, and the mistakes that must stop a run before it trains."""
+
+import pytest
+
+from pivotalign_scale.config import load_config
+from pivotalign_scale.config.defaults import follow_data
+from pivotalign_scale.config.recipes import RECIPES
+from pivotalign_scale.config.reference import reference
+from pivotalign_scale.distributed import Ranks
+from pivotalign_scale.errors import UserError
+from pivotalign_scale.loading.plan import lanes_of
+from tests.runs import ROOT, tiny, train
+
+
+def test_a_recipe_inherits_and_overrides_win(tmp_path):
+    (tmp_path / "parent.yaml").write_text("base: digits\noptimizer: {lr: 1e-3}\nseed: 4\n")
+    (tmp_path / "mine.yaml").write_bytes("base: parent.yaml\r\nseed: 5\r\n".encode("utf-8-sig"))
+    config = load_config(tmp_path / "mine.yaml", ["data.labels=10%", "method.class_prior=[1, 2]"])
+    assert (config.optimizer.lr, config.seed, config.views.flip) == (0.001, 5, False)
+    assert (config.data.labels, config.method.class_prior, config.run_dir) == ("10%", [1, 2], "runs/mine")
+
+
+def test_paths_and_names_stay_as_typed():
+    config = load_config("digits", ["run_dir=007", "data.root=1e3", "data.labels=my: labels #2.csv"])
+    assert (config.run_dir, config.data.root, config.data.labels) == ("007", "1e3", "my: labels #2.csv")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.step=5", "Unknown setting 'train.step'. Did you mean 'train.steps'"),
+        ("trian.steps=5", "Did you mean 'train.steps'"),
+        ("lr=0.1", "Did you mean 'optimizer.lr'"),
+        ("train.steps=-1", "Bad value -1 for 'train.steps'.*greater than or equal to 1"),
+        ("train.precision=int8", "'train.precision'.*'fp32', 'bf16' or 'fp16'"),
+        ("views.operations=[blur]", "'blur' for 'views.operations'"),
+        ("optimizer.lr=.nan", "'optimizer.lr'"),
+        ("train.steps", "Write key=value"),
+        ("method={teacher: true, weak_gradient: true}", "teacher or weak_gradient"),
+        ("data.root=", "data.root is not set"),
+        ("data.root=nowhere", "pivotalign prepare"),
+        ("data.labels=3", "data.labels"),
+        ("model.backbone=resnet_18", "resnet18"),
+        ("model.backbone=resnet18.nonsense", "resnet18.a1_in1k"),
+        ("model.pretrained=missing.safetensors", "no file 'missing.safetensors'"),
+        ("model.freeze=true", "would freeze random weights"),
+        ("views.size=2", "cannot take views.size=2"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(digits, tmp_path, override, message):
+    with pytest.raises(UserError, match=message):
+        train(tiny(digits, tmp_path, override))
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("base: bad", "inherits from itself"),
+        ("train: [", "not a valid YAML"),
+        ("- 1", "not a list"),
+        ("base: x", "digits"),
+    ],
+)
+def test_a_bad_recipe_file_is_named(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "bad.yaml")
+
+
+def test_a_batch_must_divide_among_the_ranks():
+    with pytest.raises(UserError, match=r"Use 1, 2, 4, 8 ranks, or set train\.batch_size=9"):
+        lanes_of(Ranks(size=3), 8)
+    for recipe in RECIPES.glob("imagenet*"):
+        assert lanes_of(Ranks(rank=63, size=64), load_config(recipe).train.batch_size)
+
+
+def test_defaults_follow_the_data_and_leave_set_values_alone():
+    few, many = (follow_data(load_config("finetune"), classes=c, pool=1000 * c, labelled=4 * c) for c in (3, 300))
+    assert few.method.threshold > many.method.threshold and few.method.temperature > many.method.temperature
+    assert few.method.bank_size < many.method.bank_size and few.train.steps < many.train.steps
+    assert follow_data(load_config("finetune", ["train.steps=7"]), classes=3, pool=50, labelled=9).train.steps == 7
+
+
+def test_the_manual_lists_every_key_as_the_schema_has_it():
+    assert (ROOT / "docs/configuration.md").read_text().endswith(reference()), "run: make docs"
