@@ -6,6 +6,7 @@
 takes 3 warm-started iterations a step; `warm_start_error` shows how they compare with 20 cold ones.
 """
 
+import argparse
 import json
 from collections.abc import Callable
 from typing import Any
@@ -114,5 +115,16 @@ def measure(classes: int = 1000, bank: int = 65536, batch: int = 64, rounds: int
     return results | {"warm_start_error": apart("benchmarks.method:warm_start_error", **size)}
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--classes", type=int, default=1000)
+    parser.add_argument("--bank", type=int, default=65536)
+    parser.add_argument("--batch", type=int, default=64, help="labelled images; there are five unlabelled for each")
+    parser.add_argument("--only-ours", action="store_true", help="time the default step, to set beside a backbone's")
+    arguments = parser.parse_args()
+    size = arguments.classes, arguments.bank, arguments.batch
+    print(json.dumps(one_side("ours", 3, *size, rounds=9) if arguments.only_ours else measure(*size), indent=2))
+
+
 if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))
+    main()

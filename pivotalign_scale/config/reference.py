@@ -1,6 +1,8 @@
 """The schema as the Markdown tables that end docs/configuration.md."""
 
 import json
+import sys
+from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from pivotalign_scale.config.schema import Config, Section
@@ -31,3 +33,8 @@ def _choices(annotation: object) -> list[str]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     return [choice for part in get_args(annotation) for choice in _choices(part)]
+
+
+if __name__ == "__main__":
+    page = Path(sys.argv[1])
+    page.write_text(page.read_text().partition(HEADING)[0] + reference())

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from pivotalign_scale.errors import UserError
-from pivotalign_scale.shards.shrinking import LONG_SIDE_RATIO
 from pivotalign_scale.shards.files import replacing
 from pivotalign_scale.shards.manifest import INDEX_ROW, MANIFEST, UNLABELLED, Manifest, Shard, SplitManifest, checksum
+from pivotalign_scale.shards.shrinking import LONG_SIDE_RATIO
 from pivotalign_scale.shards.writer import write_split
 from pivotalign_scale.sources.contents import EVALUATION, POOL
 from pivotalign_scale.sources.journal import ENTRY, JOURNAL, Record
