@@ -2,7 +2,7 @@
 #   pivotalign prepare cifar10 && pivotalign train --config cifar10_40
 data: {root: data/cifar10, labels: 40}
 views: {crop: padded}
-model: {backbone: wrn_28_2, projector: mlp}
+model: {backbone: wrn_28_2}
 method: {class_prior: uniform, threshold: 0.95, bank_size: 2560}
 optimizer: {schedule: fixmatch}
 train: {steps: 524288, log_every: 500, eval_every: 10000, checkpoint_every: 5000}

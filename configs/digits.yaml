@@ -1,7 +1,8 @@
 # scikit-learn's handwritten digits from 20 labels. Results: docs/results.md.
 #   pivotalign prepare digits && pivotalign train --config digits
 data: {root: data/digits, labels: 20}
-views: {size: 16, crop: padded, flip: false}
+views: {size: 16, min_area: 0.6, flip: false}
 model: {backbone: small_cnn}
-method: {class_prior: uniform}
-train: {steps: 1500, batch_size: 32, unlabelled_ratio: 4, log_every: 100}
+method: {class_prior: uniform, threshold: 0.9, cluster_power: 2}
+optimizer: {lr: 0.1}
+train: {steps: 2500, batch_size: 32, unlabelled_ratio: 4, log_every: 100}

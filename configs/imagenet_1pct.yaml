@@ -1,10 +1,10 @@
 # ImageNet from 1% of its labels with ResNet-50, from CoMatch's values. For 1 to 64 GPUs; never run to its end.
-#   pivotalign prepare IMAGENET data/imagenet
+#   pivotalign prepare IMAGENET data/imagenet --keep-duplicates
 #   accelerate launch launch/train.py --config configs/imagenet_1pct.yaml data.labels=1percent.txt
 # Only SimCLR's list (1percent.txt) compares with published results. Without it, the 1% is a seeded sample of our own.
 data: {root: data/imagenet, labels: 1%}
 views: {size: 224, operations_per_view: 0, cutout: 0, jitter: 0.4, grey_chance: 0.2, eval_crop: 0.875}
-model: {backbone: resnet50, embedding: 128, projector: mlp}
+model: {backbone: resnet50, embedding: 128}
 method:
   class_prior: uniform
   threshold: 0.6

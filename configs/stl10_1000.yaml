@@ -1,5 +1,5 @@
 # STL-10 from its first official fold, with WRN-37-2 at 96 px. For one GPU; never run to its end.
-#   pivotalign prepare stl10 && pivotalign train --config stl10_1000 [data.labels=fold3]
+#   pivotalign prepare stl10 --keep-duplicates && pivotalign train --config stl10_1000 [data.labels=fold3]
 base: cifar10_40
 data: {root: data/stl10, labels: fold0}
 views: {crop: resized}

@@ -31,7 +31,7 @@ def assert_close(run_dir, expected):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_learns(digits, tmp_path, precision):
-    summary = train([f"data.root={digits}", f"run_dir={tmp_path}", "train.steps=400", f"train.precision={precision}"])
+    summary = train([f"data.root={digits}", f"run_dir={tmp_path}", "train.steps=500", f"train.precision={precision}"])
     assert summary["precision"] == precision and summary["top1"] > 85 and summary["skipped_steps"] < 20
 
 

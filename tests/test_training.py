@@ -71,7 +71,7 @@ def test_a_recipe_trains_from_its_sets_own_layout(tmp_path, recipe):
 
 
 def test_the_pool_beats_the_labels_alone_and_the_run_folder_says_so(digits, tmp_path):
-    settings = [f"data.root={digits}", "train.steps=400", "train.eval_every=200"]
+    settings = [f"data.root={digits}", "train.steps=500", "train.eval_every=200"]
     alone = train([*settings, f"run_dir={tmp_path / 'alone'}", "method.name=supervised"])
     summary = train([*settings, f"run_dir={tmp_path}"])
     assert summary["top1"] > max(85, alone["top1"] + 5)

@@ -31,6 +31,7 @@ ABLATIONS = {
     "one_pivot": ["model.pivots_per_class=1"],
     "printed_assignment": ["method.assignment=printed"],
     "weak_gradient": ["method.weak_gradient=true"],
+    "mlp_projector": ["model.projector=mlp"],
     "uniform_prior": ["method.class_prior=uniform"],
 }
 METHODS = {**BASELINES, "pivotalign": [], **ABLATIONS}

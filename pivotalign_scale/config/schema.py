@@ -88,8 +88,8 @@ class ModelConfig(Section):
     """An earlier run whose weights start this one."""
     embedding: Count = 64
     """Length of the embeddings and pivots."""
-    projector: Literal["linear", "mlp"] = "linear"
-    """One layer, which keeps more of the structure within a class, or two, as printed."""
+    projector: Literal["linear", "mlp"] = "mlp"
+    """Two layers, as printed, or one, which keeps more of the structure within a class."""
     pivots_per_class: Count = 3
     """K, the sub-classes that each class may form."""
     drop_path: Decay = 0.0

@@ -35,6 +35,8 @@ def in_workers(
         sampler=jobs,
         collate_fn=_unchanged,
         num_workers=workers,
+        # A step of large images takes hundreds of megabytes of shared memory, so many workers hold one each.
+        prefetch_factor=1 if workers > 4 else None,
         pin_memory=device.type == "cuda",
         worker_init_fn=_leave_signals_to_the_rank,
         generator=torch.Generator(),

@@ -33,7 +33,7 @@ class NetworkSpec(BaseModel, frozen=True):
     """Width of the layer between a frozen backbone and the heads; 0 if the backbone trains."""
     embedding: int
     """0 for a method with no projector, whose embedding is the normalised features."""
-    projector: Literal["linear", "mlp"] = "linear"
+    projector: Literal["linear", "mlp"]
     pivots_per_class: int
     """0 for a method with no pivots."""
 

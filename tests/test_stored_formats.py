@@ -1,0 +1,38 @@
+"""What release 0.1.0 wrote must keep opening. The fixture is never regenerated."""
+
+import shutil
+
+import pytest
+import torch
+
+from pivotalign_scale import load, train
+from pivotalign_scale.run_folder import RunFolder
+from pivotalign_scale.shards import decode, open_dataset
+from tests import runs
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(runs.ROOT / "tests/fixtures/format_1", tmp_path / "copy"))
+    return RunFolder("run")
+
+
+def test_the_shards_open_whole(stored):
+    dataset = open_dataset("shards")
+    assert (dataset.classes, dataset.fingerprint) == (["cat", "dog", "emu"], stored.record().data_fingerprint)
+    assert [decode(dataset.pool.read(index)).shape for index in range(len(dataset.pool))] == [(8, 8, 3)] * 12
+
+
+def test_the_finished_run_gives_its_score(stored):
+    assert load("run").evaluate().top1 == pytest.approx(stored.summary()["top1"])
+
+
+def test_the_checkpoint_resumes_to_the_stored_weights(stored, capsys):
+    expected = {name: weights.clone() for name, weights in runs.weights("run").items()}
+    shutil.rmtree(stored.checkpoints / "step-000000010")
+    for name in ("model.safetensors", "summary.json"):
+        (stored.path / name).unlink()
+    train("run/config.yaml")
+    assert "Resuming after step 5" in capsys.readouterr().out
+    # Loose, as another processor may round a ReLU the other way.
+    torch.testing.assert_close(runs.weights("run"), expected, atol=0.02, rtol=0.02)
