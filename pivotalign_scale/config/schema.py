@@ -89,7 +89,7 @@ class ModelConfig(Section):
     embedding: Count = 64
     """Length of the embeddings and pivots."""
     projector: Literal["linear", "mlp"] = "mlp"
-    """Two layers, as printed, or one, which keeps more of the structure within a class."""
+    """Two layers, as printed, or one."""
     pivots_per_class: Count = 3
     """K, the sub-classes that each class may form."""
     drop_path: Decay = 0.0

@@ -7,7 +7,7 @@ from pivotalign_scale.distributed import Ranks
 # Together these floors keep every product and sum inside float32, at any temperature and power.
 KERNEL_FLOOR = 1e-20
 SCALING_FLOOR = 1e-12
-SIMILARITIES_PER_CHUNK = {"cpu": 2**19, "cuda": 2**26}
+SIMILARITIES_PER_CHUNK = {"cpu": 2**20, "cuda": 2**26}
 
 
 def class_kernel(embeddings: Tensor, pivots: Tensor, temperature: float, power: float = 1.0) -> Tensor:

@@ -1,6 +1,7 @@
 """From any real image file to clean grey or RGB pixels."""
 
 import io
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -96,23 +97,34 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 
 def decode(data: bytes, channels: int = 3, max_side: int | None = None) -> np.ndarray:
-    """`open_image` as a height x width x channels uint8 array, by a faster road for plain JPEGs."""
-    pixels = decode_plain_jpeg(data, channels, max_side)
+    """`open_image` as a height x width x channels uint8 array, by a faster road for plain JPEGs.
+
+    That road shrinks only by whole eighths, so the long side may fall up to a fifth short of `max_side`.
+    """
+    pixels = decode_plain_jpeg(data, channels, max_side, fewest_eighths=4)
     return np.atleast_3d(np.array(open_image(data, channels, max_side))) if pixels is None else pixels
 
 
-def decode_plain_jpeg(data: bytes, channels: int | None, max_side: int | None) -> np.ndarray | None:
-    """The pixels of a sound JPEG that needs no cleaning or shrinking, else None. No `channels` means its own."""
+def decode_plain_jpeg(
+    data: bytes, channels: int | None, max_side: int | None, fewest_eighths: int = 8
+) -> np.ndarray | None:
+    """The pixels of a sound JPEG that needs no cleaning, else None. No `channels` means its own.
+
+    The decoder can shrink it by eighths at no cost. If `max_side` leaves it fewer than `fewest_eighths`, also None.
+    """
     if not data.startswith(JPEG_START) or JPEG_METADATA in data:
         return None
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-        if height * width > MAX_PIXELS or (max_side and max(height, width) > max_side):
+        long = max(height, width, 1)
+        eighths = min(8, 8 * (max_side or long) // long)
+        if height * width > MAX_PIXELS or eighths < fewest_eighths:
             return None
+        size = {"min_height": math.ceil(height * eighths / 8), "min_width": math.ceil(width * eighths / 8)}
         if colours == "Gray" and channels != 3:
-            return simplejpeg.decode_jpeg(data, "GRAY")
+            return simplejpeg.decode_jpeg(data, "GRAY", **size)
         if colours in ("Gray", "YCbCr") and channels != 1:
-            return simplejpeg.decode_jpeg(data, "RGB")
+            return simplejpeg.decode_jpeg(data, "RGB", **size)
     except (ValueError, KeyError):
         pass  # Pillow forgives more, and words the error if it cannot
     return None
