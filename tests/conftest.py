@@ -11,6 +11,11 @@ def digits(tmp_path_factory):
     return root
 
 
+def pytest_configure():
+    # Ranks run on one thread, and the order of a sum follows the thread count. Runs in this process must match them.
+    torch.set_num_threads(1)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
