@@ -254,9 +254,21 @@ def main(arguments: list[str] | None = None) -> None:
         if _first_on_node_to_say(message):
             print(message, file=sys.stderr, flush=True)
         sys.exit(1)
-    except SystemExit:
+    except SystemExit as end:
         # Only on an orderly end: after an error the other ranks may never join the teardown.
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_initialized():
             distributed.destroy_process_group()
+            if "RANK" in os.environ and isinstance(end.code, int):
+                _end_rank(end.code)
         raise
+
+
+def _end_rank(code: int) -> None:
+    """Skip Python's shutdown, as every file is closed by now.
+
+    FSDP2 keeps gloo's threads alive, and one that frees a tensor during the shutdown aborts the finished job.
+    """
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
