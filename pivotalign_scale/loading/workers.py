@@ -1,6 +1,7 @@
 """Run the host's part of each batch ahead of the device, in worker processes."""
 
 import signal
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -9,6 +10,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from pivotalign_scale.errors import UserError
+
+SECONDS_FOR_THREADS_TO_SETTLE = 0.3
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -41,6 +44,9 @@ def in_workers(
         worker_init_fn=_leave_signals_to_the_rank,
         generator=torch.Generator(),
     )
+    if workers and torch.distributed.is_initialized():
+        # gloo's threads tidy up just after a collective. A worker forked then can inherit a held lock, and hang.
+        time.sleep(SECONDS_FOR_THREADS_TO_SETTLE)
     results = iter(loader)
     try:
         for result in results:
