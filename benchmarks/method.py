@@ -28,12 +28,12 @@ from pivotalign_scale.network import Outputs
 class Problem:
     """Noisy embeddings round their pivots, and a full bank, 70% of it confident."""
 
-    def __init__(self, classes: int, bank: int, batch: int, iterations: int, precision: str | None = None) -> None:
+    def __init__(self, classes: int, bank: int, batch: int, iterations: int) -> None:
         torch.manual_seed(0)
         self.ranks, self.classes, self.batch = Ranks.join(), classes, batch
         tune_for(self.ranks.device)
         settings = [f"method.bank_size={bank}", f"train.batch_size={batch}", f"method.sinkhorn_iterations={iterations}"]
-        settings += ["method.align=true", f"train.precision={precision or self.ranks.fastest_precision()}"]
+        settings += ["method.align=true", f"train.precision={self.ranks.fastest_precision()}"]
         self.method = create_method(load_config("imagenet_10pct", settings), np.ones(classes), self.ranks)
         centres = normalize(torch.randn(classes, 1, 128), dim=-1) + 0.05 * torch.randn(classes, 3, 128)
         self.pivots = normalize(centres, dim=-1).to(self.ranks.device).requires_grad_()
