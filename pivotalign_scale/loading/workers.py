@@ -1,7 +1,7 @@
 """Run the host's part of each batch ahead of the device, in worker processes."""
 
 import signal
-import time
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -10,8 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from pivotalign_scale.errors import UserError
-
-SECONDS_FOR_THREADS_TO_SETTLE = 0.3
+from pivotalign_scale.loading.forking import CheckedFork
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -42,11 +41,9 @@ def in_workers(
         prefetch_factor=1 if workers > 4 else None,
         pin_memory=device.type == "cuda",
         worker_init_fn=_leave_signals_to_the_rank,
+        multiprocessing_context=CheckedFork() if workers and sys.platform == "linux" else None,
         generator=torch.Generator(),
     )
-    if workers and torch.distributed.is_initialized():
-        # gloo's threads tidy up just after a collective. A worker forked then can inherit a held lock, and hang.
-        time.sleep(SECONDS_FOR_THREADS_TO_SETTLE)
     results = iter(loader)
     try:
         for result in results:
