@@ -16,6 +16,7 @@ from pivotalign_scale.config import load_config
 from pivotalign_scale.distributed import DTYPES, Ranks
 from pivotalign_scale.engine.job import Job
 from pivotalign_scale.loading.feature_cache import FeatureCache
+from pivotalign_scale.loading.positions import fit_positions, positions_file
 from pivotalign_scale.network import Network
 from pivotalign_scale.run_folder import write_atomically
 from pivotalign_scale.shards import open_dataset
@@ -128,17 +129,28 @@ def _split_pool(whole: Path, root: Path) -> None:
 
 
 def feature_cache(overrides: list[str]) -> FeatureCache:
-    job = Job(load_config("frozen", overrides), Ranks.join())
-    network = Network(job.spec, job.config.model.pretrained, DTYPES[job.config.train.precision])
+    job, network = _pretrained(overrides)
+    fit_positions(job.config, job.dataset, network, job.ranks)
     return FeatureCache(job.config, job.dataset, network, job.ranks)
+
+
+def _pretrained(overrides: list[str]) -> tuple[Job, Network]:
+    job = Job(load_config("frozen", overrides), Ranks.join())
+    return job, Network(job.spec, job.config.model.pretrained, DTYPES[job.config.train.precision])
+
+
+def _positions_file(overrides: list[str]) -> Path:
+    job, network = _pretrained(overrides)
+    return positions_file(job.config, job.dataset, network)
 
 
 def _share_features(whole: list[str], task: list[str]) -> None:
     """The tasks regroup the same images, so their caches are filled from the whole set's, by file name."""
+    donor = feature_cache(whole)
+    write_atomically(_positions_file(task), _positions_file(whole).read_bytes())
     target = feature_cache(task)
     if all(path.exists() for path in target.files("evaluation", len(target.dataset.evaluation))):
         return
-    donor = feature_cache(whole)
     for name, features in (("pool", donor.pool()), ("evaluation", donor.evaluation(donor.dataset.evaluation))):
         places = {Path(path).name: place for place, path in enumerate(getattr(donor.dataset, name).names())}
         rows = torch.tensor([places[Path(path).name] for path in getattr(target.dataset, name).names()])

@@ -82,6 +82,8 @@ class ModelConfig(Section):
     """Train only the heads, on features that are computed once and cached."""
     frozen_views: Count = 2
     """Weak and strong views cached for each image when frozen."""
+    fit_positions: bool = False
+    """Fit a frozen transformer's position embeddings to a `views.size` under 224, rather than interpolate them."""
     frozen_width: Count = 256
     """Width of the layer trained on top of frozen features."""
     init_from: str | None = None

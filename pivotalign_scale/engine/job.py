@@ -19,6 +19,7 @@ from pivotalign_scale.loading.feature_feed import FeatureFeed
 from pivotalign_scale.loading.image_feed import ImageFeed
 from pivotalign_scale.loading.labels import choose_labels
 from pivotalign_scale.loading.plan import Plan, lanes_of
+from pivotalign_scale.loading.positions import fit_positions
 from pivotalign_scale.methods import create_method
 from pivotalign_scale.network import Network, describe
 from pivotalign_scale.run_folder import RunRecord
@@ -82,6 +83,7 @@ class Session:
         with ranks.together():
             method = create_method(config, np.bincount(job.choice.labels, minlength=len(job.spec.classes)), ranks)
             network = self._create_network()
+        self.fitted_weights = fit_positions(config, job.dataset, network, ranks)
         plan = Plan(config, job.dataset.pool, job.choice, job.lanes)
         self._frozen_weights: dict[str, Tensor] = {}
         self._evaluation_features: Tensor | None = None

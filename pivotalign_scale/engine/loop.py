@@ -55,7 +55,7 @@ def _run(session: Session, folder: RunFolder, stop_after: int | None) -> dict[st
     with ExitStack() as stack:
         with ranks.together():
             if ranks.is_main:
-                folder.begin(config, job.record, job.labels, first)
+                folder.begin(config, job.record, job.labels, session.fitted_weights, first)
                 logbook = stack.enter_context(closing(Logbook(config, folder, trainer.backend.accelerator, first)))
         with ranks.together():
             folder.check_visible(ranks.rank)

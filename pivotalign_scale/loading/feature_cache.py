@@ -32,16 +32,7 @@ class FeatureCache:
     def __init__(self, config: Config, dataset: Dataset, network: Network, ranks: Ranks) -> None:
         self.config, self.dataset, self.ranks = config, dataset, ranks
         self.network = network.eval().to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        settings = [CACHE_VERSION, dataset.fingerprint, config.views.model_dump(), config.model.frozen_views]
-        # The fingerprint already covers the stored size.
-        spec = network.spec.model_dump(
-            include={"backbone", "options", "preprocessing"}, exclude={"preprocessing": {"stored_size"}}
-        )
-        settings += [spec, config.train.precision]
-        key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-        for weights in network.backbone.state_dict().values():
-            key.update(weights.cpu().contiguous().numpy())
-        self.folder = Path(config.data.cache_dir).expanduser() / "features" / key.hexdigest()[:32]
+        self.folder = Path(config.data.cache_dir).expanduser() / "features" / cache_key(config, dataset, network)
 
     def pool(self) -> Tensor:
         """[images, 2 V, F]: V weak views, of which the first is the centre crop, then V strong ones."""
@@ -94,6 +85,18 @@ class FeatureCache:
             made = (make(images, sizes, own[rows]) for make, own in zip(makers, torch.from_numpy(draws), strict=True))
             parts.append(torch.stack([self.network.features(view).float().cpu() for view in made], dim=1))
         return torch.cat([self._centres(self.dataset.pool, ids)[:, None], torch.cat(parts)], dim=1).bfloat16()
+
+
+def cache_key(config: Config, dataset: Dataset, network: Network) -> str:
+    settings = [CACHE_VERSION, dataset.fingerprint, config.views.model_dump(), config.model.frozen_views]
+    # The fingerprint already covers the stored size.
+    spec = network.spec.model_dump(
+        include={"backbone", "options", "preprocessing"}, exclude={"preprocessing": {"stored_size"}}
+    )
+    key = hashlib.sha256(json.dumps([*settings, spec, config.train.precision], sort_keys=True).encode())
+    for weights in network.backbone.state_dict().values():
+        key.update(weights.cpu().contiguous().numpy())
+    return key.hexdigest()[:32]
 
 
 def unreadable(features: Tensor) -> Tensor:

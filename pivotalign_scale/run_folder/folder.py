@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
+import safetensors.torch
 import yaml
 from pydantic import BaseModel
 from torch import Tensor
@@ -47,6 +48,7 @@ class RunFolder:
         self._config = self.path / "config.yaml"
         self._record = self.path / "run.json"
         self._labels = self.path / "labels.safetensors"
+        self._fitted = self.path / "fitted.safetensors"
         self._metrics = self.path / "metrics.jsonl"
         self._summary = self.path / "summary.json"
 
@@ -64,6 +66,10 @@ class RunFolder:
     def labels(self) -> dict[str, np.ndarray]:
         """`ids` and `labels` of the labelled pool images, and `holdout_ids` and `holdout_labels`."""
         return safetensors.numpy.load_file(self._labels)
+
+    def fitted_weights(self) -> dict[str, Tensor]:
+        """Where a frozen backbone differs from its pretrained weights. Checkpoints leave the backbone out."""
+        return safetensors.torch.load_file(self._fitted) if self._fitted.exists() else {}
 
     def summary(self) -> dict[str, Any] | None:
         """None until the run has finished."""
@@ -118,12 +124,18 @@ class RunFolder:
         """After `begin`."""
         check_visible(self._record, rank)
 
-    def begin(self, config: Config, record: RunRecord, labels: dict[str, np.ndarray], step: int) -> None:
+    def begin(
+        self, config: Config, record: RunRecord, labels: dict[str, np.ndarray], fitted: dict[str, Tensor], step: int
+    ) -> None:
         """Describe the run, and drop the metrics of the steps that will be taken again."""
         for draft in self.path.glob(".*.partial"):  # Left by a job that was killed.
             draft.unlink()
         write_atomically(self._config, yaml.safe_dump(config.model_dump(), sort_keys=False).encode())
         write_atomically(self._labels, safetensors.numpy.save(labels))
+        if fitted:
+            write_atomically(self._fitted, safetensors.torch.save(fitted))
+        else:
+            self._fitted.unlink(missing_ok=True)
         write_atomically(self._record, record.model_dump_json(indent=2).encode())
         write_atomically(self._metrics, b"".join(_line(row) for row in self.metrics() if row["step"] <= step))
 
