@@ -2,8 +2,8 @@
 
     python -m benchmarks.method
 
-1,000 classes, 3,000 pivots, 65,536 bank rows of 128 numbers, and a batch of 64 + 320 images (704 views). The default
-takes 3 warm-started iterations a step; `warm_start_error` shows how they compare with 20 cold ones.
+1,000 classes, 3,000 pivots, 65,536 bank rows of 128 numbers, and a batch of 64 + 320 images (704 views). Ours has
+the ImageNet recipes' warm-started iterations and slices; `errors` shows how they compare with 20 cold iterations.
 """
 
 import argparse
@@ -24,15 +24,19 @@ from pivotalign_scale.hardware import peak_memory_gb, tune_for
 from pivotalign_scale.methods import create_method
 from pivotalign_scale.network import Outputs
 
+# How far each pivot moves in a step while the errors are measured, as a share of its length.
+PIVOT_DRIFT = 0.01
+WHOLE_BANK = ["method.sinkhorn_iterations=20", "method.cluster_slices=1"]
+
 
 class Problem:
     """Noisy embeddings round their pivots, and a full bank, 70% of it confident."""
 
-    def __init__(self, classes: int, bank: int, batch: int, iterations: int) -> None:
+    def __init__(self, classes: int, bank: int, batch: int, overrides: list[str]) -> None:
         torch.manual_seed(0)
         self.ranks, self.classes, self.batch = Ranks.join(), classes, batch
         tune_for(self.ranks.device)
-        settings = [f"method.bank_size={bank}", f"train.batch_size={batch}", f"method.sinkhorn_iterations={iterations}"]
+        settings = [f"method.bank_size={bank}", f"train.batch_size={batch}", *overrides]
         settings += ["method.align=true", f"train.precision={self.ranks.fastest_precision()}"]
         self.method = create_method(load_config("imagenet_10pct", settings), np.ones(classes), self.ranks)
         centres = normalize(torch.randn(classes, 1, 128), dim=-1) + 0.05 * torch.randn(classes, 3, 128)
@@ -75,44 +79,50 @@ class Problem:
         return ours if side == "ours" else printed
 
 
-def one_side(side: str, iterations: int, classes: int, bank: int, batch: int, rounds: int) -> dict[str, Any]:
+def one_side(side: str, overrides: list[str], classes: int, bank: int, batch: int, rounds: int) -> dict[str, Any]:
     device = Ranks.join().device
     before = peak_memory_gb(device)
-    times = seconds_each(Problem(classes, bank, batch, iterations).step(side), device, rounds)
+    times = seconds_each(Problem(classes, bank, batch, overrides).step(side), device, rounds)
     return {"seconds": spread(times[1:]), "peak_memory_gb": peak_memory_gb(device) - before}
 
 
-def warm_start_error(classes: int, bank: int, batch: int, steps: int = 10) -> dict[str, float]:
-    """Mean distance of the assignments from the converged ones, on a new batch after `steps` steps."""
-    problem = Problem(classes, bank, batch, iterations=3)
+def errors(classes: int, bank: int, batch: int, steps: int = 100) -> dict[str, dict[str, float]]:
+    """Mean L1 distance from the converged results, on a new batch after `steps` steps in which the pivots drift."""
+    problem = Problem(classes, bank, batch, [])
     for step in range(steps):
         problem.step("ours")(step)
+        drift = PIVOT_DRIFT * normalize(torch.randn_like(problem.pivots), dim=-1)
+        problem.pivots.data = normalize(problem.pivots.data + drift, dim=-1)
     method, weak = problem.method, problem.outputs(5 * batch)[1].detach()
 
-    def assignments(iterations: int) -> Tensor:
-        method.config = method.config.model_copy(update={"sinkhorn_iterations": iterations})
-        return method.targets(weak, method.start_gather()()).assignments
+    def results(**settings: int) -> dict[str, Tensor]:
+        method.config = method.config.model_copy(update=settings)
+        targets = method.targets(weak, method.start_gather()())
+        return {"assignments": targets.assignments, "cluster_labels": targets.clusters.probabilities}
 
-    warm = assignments(3)
+    found = {"ours": results()}
+    method.slices = None
     method.potentials.zero_()
-    cold, converged = assignments(20), assignments(300)
+    method.scaling.fill_(1)
+    found["20_cold"] = results(sinkhorn_iterations=20, cluster_slices=1)
+    converged = results(sinkhorn_iterations=300)
     return {
-        name: (found - converged).abs().sum(1).mean().item() for name, found in [("3_warm", warm), ("20_cold", cold)]
+        side: {name: (values - converged[name]).abs().sum(1).mean().item() for name, values in parts.items()}
+        for side, parts in found.items()
     }
 
 
-def measure(classes: int = 1000, bank: int = 65536, batch: int = 64, rounds: int = 3) -> dict[str, Any]:
+def measure(classes: int = 1000, bank: int = 65536, batch: int = 64, rounds: int = 7) -> dict[str, Any]:
     size = {"classes": classes, "bank": bank, "batch": batch}
+    sides = {"literal": ("literal", WHOLE_BANK), "ours": ("ours", []), "ours_whole_bank": ("ours", WHOLE_BANK)}
     results = {
-        f"{side}_{iterations}": apart(
-            "benchmarks.method:one_side", side=side, iterations=iterations, rounds=rounds, **size
-        )
-        for side, iterations in [("literal", 20), ("ours", 20), ("ours", 3)]
+        name: apart("benchmarks.method:one_side", side=side, overrides=overrides, rounds=rounds, **size)
+        for name, (side, overrides) in sides.items()
     }
     for result in results.values():
-        result["speed_up"] = results["literal_20"]["seconds"]["median"] / result["seconds"]["median"]
-        result["memory_share"] = result["peak_memory_gb"] / results["literal_20"]["peak_memory_gb"]
-    return results | {"warm_start_error": apart("benchmarks.method:warm_start_error", **size)}
+        result["speed_up"] = results["literal"]["seconds"]["median"] / result["seconds"]["median"]
+        result["memory_share"] = result["peak_memory_gb"] / results["literal"]["peak_memory_gb"]
+    return results | {"errors": apart("benchmarks.method:errors", **size)}
 
 
 def main() -> None:
@@ -120,10 +130,10 @@ def main() -> None:
     parser.add_argument("--classes", type=int, default=1000)
     parser.add_argument("--bank", type=int, default=65536)
     parser.add_argument("--batch", type=int, default=64, help="labelled images; there are five unlabelled for each")
-    parser.add_argument("--only-ours", action="store_true", help="time the default step, to set beside a backbone's")
+    parser.add_argument("--only-ours", action="store_true", help="time only our step, to set beside a backbone's")
     arguments = parser.parse_args()
     size = arguments.classes, arguments.bank, arguments.batch
-    print(json.dumps(one_side("ours", 3, *size, rounds=9) if arguments.only_ours else measure(*size), indent=2))
+    print(json.dumps(one_side("ours", [], *size, rounds=9) if arguments.only_ours else measure(*size), indent=2))
 
 
 if __name__ == "__main__":

@@ -88,7 +88,8 @@ class Recipe:
             bank=[
                 Collective("allgather", sum(column.nbytes for column in self.method.get_submodule("bank").buffers()))
             ],
-            targets=[per_class] * (1 + method.sinkhorn_iterations) + [assignment],
+            targets=[per_class] * (1 + (method.sinkhorn_iterations if method.cluster_slices == 1 else 1))
+            + [assignment],
             teacher=[Collective("allreduce", statistics)] if method.teacher and statistics else [],
             guard=[Collective("allreduce", 2 * FLOAT)],
             gradients=[Collective("allreduce", size) for size in buckets],

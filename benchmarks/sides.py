@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import peer
 from benchmarks.timing import python, seconds_each
-from pivotalign_scale.config import load_config
+from pivotalign_scale.config import Config, load_config
 from pivotalign_scale.distributed import DTYPES, Ranks
 from pivotalign_scale.hardware import peak_memory_gb, tune_for
 from pivotalign_scale.network import describe
@@ -39,8 +39,13 @@ def ours(recipe: str, overrides: list[str], rounds: int, calls: int) -> dict[str
 
 
 def ceiling(recipe: str, overrides: list[str], classes: int, rounds: int, calls: int) -> dict[str, Any]:
-    """Forward, backward and a fused optimizer step on synthetic input. The same views as ours have a gradient."""
-    config, ranks = load_config(recipe, overrides), Ranks.join()
+    step, flops = bare_step(load_config(recipe, overrides), classes)
+    return _timed(step, Ranks.join().device, rounds, calls) | {"flops": flops}
+
+
+def bare_step(config: Config, classes: int) -> tuple[Callable[[], None], int]:
+    """Forward, backward and a fused optimizer step on synthetic input, and its FLOPs. The gradients are as in ours."""
+    ranks = Ranks.join()
     device, dtype = ranks.device, DTYPES[ranks.fastest_precision()]
     tune_for(device)
     spec = describe(config, [], 3)
@@ -67,7 +72,7 @@ def ceiling(recipe: str, overrides: list[str], classes: int, rounds: int, calls:
         step()
     if config.train.compile is True:
         model.compile(dynamic=False)
-    return _timed(step, device, rounds, calls) | {"flops": counter.get_total_flops()}
+    return step, counter.get_total_flops()
 
 
 def usb(

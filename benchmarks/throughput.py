@@ -54,12 +54,12 @@ WORKLOADS = {
 }
 
 
-def measure(name: str, sides: Sequence[str], photos: Path | None, work: Path, rounds: int, extra: Sequence[str] = ()):
-    """Yields each side's figures as soon as it has them."""
-    workload, on_gpu = WORKLOADS[name], torch.cuda.is_available()
-    folder = work.resolve() / f"{min(workload.size, 97)}-{workload.classes}"
+def set_up(workload: Workload, photos: Path | None, out: Path) -> tuple[Path, list[str]]:
+    """The folder of the workload's images, made under `out` if need be, and its recipe's overrides."""
+    on_gpu = torch.cuda.is_available()
+    folder = out.resolve() / ("photos" if photos else "stand-ins") / f"{min(workload.size, 97)}-{workload.classes}"
     images.build(folder, photos, workload.size, workload.classes)
-    overrides = [
+    return folder, [
         f"data.root={folder / 'shards'}",
         f"data.labels={max(40, workload.classes)}",
         f"data.memory_gb={4 if workload.size <= 96 else 0}",  # A real pool of large images would not fit.
@@ -67,8 +67,14 @@ def measure(name: str, sides: Sequence[str], photos: Path | None, work: Path, ro
         f"views={{size: {workload.size}, operations_per_view: {peer.OPERATIONS_PER_VIEW}, cutout: 0.5}}",
         f"train.batch_size={workload.gpu_batch if on_gpu else workload.cpu_batch}",
         f"train={{micro_batch: null, compile: {on_gpu}}}",
-        *extra,
     ]
+
+
+def measure(name: str, sides: Sequence[str], photos: Path | None, out: Path, rounds: int, extra: Sequence[str] = ()):
+    """Yields each side's figures as soon as it has them."""
+    workload, on_gpu = WORKLOADS[name], torch.cuda.is_available()
+    folder, overrides = set_up(workload, photos, out)
+    overrides += extra
     train = load_config(workload.recipe, overrides).train
     views = train.batch_size * (1 + 2 * train.unlabelled_ratio)
     for side in sides:
@@ -135,7 +141,7 @@ def main() -> None:
     )
     results: dict[str, dict[str, Any]] = {name: {} for name in arguments.workloads}
     for name in results:
-        work = arguments.out.parent / ("photos" if arguments.photos else "stand-ins")
+        work = arguments.out.parent
         for side, result in measure(name, sides, arguments.photos, work, arguments.rounds, arguments.set):
             results[name][side] = result
             report = describe(results)

@@ -10,6 +10,7 @@ method:
   threshold: 0.6
   temperature: 0.1
   bank_size: 30000
+  cluster_slices: 16
   align_window: 128
   teacher: true
   lambda_u: 10

@@ -2,7 +2,7 @@
 
 import math
 
-from pivotalign_scale.config import OptimizerConfig
+from pivotalign_scale.config import MethodConfig, OptimizerConfig
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
@@ -18,3 +18,9 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
 def ema_decay(decay: float, step: int) -> float:
     """Lower at first, or a short run's average would be mostly its random start."""
     return min(decay, (1 + step) / (10 + step))
+
+
+def classifier_share(config: MethodConfig, progress: float) -> float:
+    """Alpha. New pivots are random, so their cluster labels earn a larger share only with time."""
+    late = config.alpha if config.late_alpha is None else config.late_alpha
+    return config.alpha + (late - config.alpha) * min(1, 2 * progress)

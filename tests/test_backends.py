@@ -21,15 +21,19 @@ CASES = {
     "plain": (SMOOTH, []),
     "printed": (PRINTED, []),
     "accumulated": (PRINTED, ["train.micro_batch=2", "train.activation_checkpointing=true"]),
+    "sliced": ([*SMOOTH, "method.cluster_slices=4"], []),
     "vit": (VIT, ["train.activation_checkpointing=true"]),
     "fixmatch": ([*SMOOTH, "method.name=fixmatch", "method.align=true", "method.class_prior=auto"], []),
 }
-RESUMED = {"batchnorm": BATCHNORM_AND_DROP_PATH, "adamw_fp16": [*VIT, "train.precision=fp16"]}
+RESUMED = {
+    "batchnorm": BATCHNORM_AND_DROP_PATH,
+    "adamw_fp16": [*VIT, "train.precision=fp16", "method.cluster_slices=4"],
+}
 TIMM_BACKBONES = ["test_resnet", "test_efficientnet"]
 
 
 def frozen(one_process):
-    start = f"model={{freeze: true, init_from: {one_process}/plain}}"
+    start = f"model={{freeze: true, whiten: true, init_from: {one_process}/plain}}"
     return [*SMOOTH, start, f"data.cache_dir={one_process}", "method.threshold=0.12"]
 
 

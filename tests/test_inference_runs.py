@@ -24,7 +24,7 @@ CLASSES = ["=1+1", "<img src=x onerror=alert(1)>", "$\\bad{$ 猫", "esc\x1b[31m"
 SETTINGS = {
     "plain": ["train.steps=40"],
     "fixmatch": ["method.name=fixmatch"],
-    "frozen": ["model.freeze=true", "data.holdout=0.25"],
+    "frozen": ["model={freeze: true, whiten: true, pivot_vote: 0.5}", "data.holdout=0.25"],
     "unfinished": ["train.steps=20"],
 }
 _scratch = tempfile.TemporaryDirectory()

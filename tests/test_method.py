@@ -87,6 +87,24 @@ def test_algorithm_3_equals_the_dense_form(seed, classes, power, iterations):
     torch.testing.assert_close(ours, dense, atol=1e-10, rtol=0)
 
 
+@quick
+@given(st.integers(0, 10**6), st.integers(2, 20))
+def test_slices_settle_on_the_whole_banks_cluster_labels(seed, slices):
+    """With 12 rows a lane, some of these counts leave a short slice, and some an empty one."""
+    torch.manual_seed(seed)
+    whole = make_method(5, bank_size=48, class_prior=[1, 2, 3, 4, 5], sinkhorn_iterations=200).double()
+    sliced = make_method(5, bank_size=48, class_prior=[1, 2, 3, 4, 5], cluster_slices=slices).double()
+    for step in range(2):  # A third of the bank stays unfilled.
+        take_step(whole, step, *random_outputs(5, dtype=torch.float64))
+    bank, weak = whole.start_gather()(), random_outputs(5, dtype=torch.float64)[1]
+    for _ in range(20 * slices):
+        clusters = sliced.targets(weak, bank).clusters
+        sliced.scaling.copy_(clusters.scaling)
+        sliced.slices.commit(clusters.slice_sums, YES)
+    expected = whole.targets(weak, bank).clusters.probabilities
+    torch.testing.assert_close(clusters.probabilities, expected, atol=1e-4, rtol=0)
+
+
 def test_converged_plans_equal_pots():
     torch.manual_seed(0)
     z, labels, pivots = unit(200, 8), torch.randint(4, (200,)), unit(5, 3, 8)
@@ -136,7 +154,14 @@ def test_the_whole_step_and_its_gradients_equal_the_dense_form(assignment):
 
 @pytest.mark.parametrize("name", ["pivotalign", "comatch", "fixmatch"])
 @pytest.mark.parametrize("sharpness", [0.0, 1000.0])
-@pytest.mark.parametrize("extreme", [{}, {"epsilon": 0.001, "temperature": 0.01, "cluster_power": 1000}])
+@pytest.mark.parametrize(
+    "extreme",
+    [
+        {},
+        {"epsilon": 0.001, "temperature": 0.01, "cluster_power": 1000},
+        {"temperature": 0.01, "cluster_power": 1000, "cluster_slices": 4, "class_prior": "auto"},
+    ],
+)
 def test_empty_classes_and_no_confident_rows_give_finite_losses(name, sharpness, extreme):
     torch.manual_seed(0)
     method = make_method(100, name=name, bank_size=64, **extreme)
@@ -165,7 +190,7 @@ def test_garbage_in_unfilled_bank_rows_changes_nothing(name):
 @pytest.mark.parametrize("name", ["pivotalign", "comatch", "fixmatch"])
 def test_only_an_accepted_commit_changes_state(name):
     torch.manual_seed(0)
-    method = make_method(5, name=name)
+    method = make_method(5, name=name, cluster_slices=2)
     take_step(method, 0, *random_outputs(5))
     before = {key: value.clone() for key, value in method.state_dict().items()}
     take_step(method, 1, *random_outputs(5, sharpness=torch.nan), accepted=~YES)
@@ -208,3 +233,38 @@ def test_alignment_pulls_biased_predictions_to_the_prior():
     torch.testing.assert_close(aligned.probabilities[0], torch.tensor([0.75, 0.25]))
     with pytest.raises(UserError, match="lists 3 shares, but the data has 2"):
         make_method(2, class_prior=[1, 1, 1])
+
+
+def estimated_prior(frequencies):
+    logits = torch.tensor(frequencies).log().expand(64, -1)
+    return make_method(len(frequencies), class_prior="auto").alignment(logits).prior
+
+
+def test_the_auto_prior_is_uniform_on_a_pool_that_looks_nearly_balanced():
+    torch.testing.assert_close(estimated_prior([0.28, 0.26, 0.24, 0.22]), torch.full((4,), 0.25))
+
+
+def test_the_auto_prior_follows_a_long_tail_but_lifts_its_end():
+    prior = estimated_prior([0.7, 0.2, 0.07, 0.03])
+    assert 0.6 < prior[0] < 0.7 and 0.03 < prior[3] < 0.05
+
+
+def test_a_prior_that_is_not_firm_is_only_approached():
+    torch.manual_seed(0)
+    kernel, prior = torch.rand(100, 2).double() * torch.tensor([4, 1]), torch.tensor([0.5, 0.5]).double()
+    shares = [
+        cluster_labels(kernel, scale_columns(kernel, torch.ones(100), prior, prior, 50, Ranks(), firmness)).mean(0)[0]
+        for firmness in (0.0, 0.5, 1.0)
+    ]
+    assert shares[0] == pytest.approx((kernel[:, 0] / kernel.sum(1)).mean()) and shares[2] == pytest.approx(0.5)
+    assert shares[0] - 0.05 > shares[1] > shares[2] + 0.05
+
+
+def test_the_cluster_labels_come_in_over_the_first_half():
+    torch.manual_seed(0)
+    method, weak = make_method(5, alpha=1.0, late_alpha=0.0), random_outputs(5)[1]
+    for progress, share in [(0.0, 1.0), (0.125, 0.75), (0.5, 0.0), (0.9, 0.0)]:
+        method.begin(progress)
+        targets = method.targets(weak, method.start_gather()())
+        mixed = torch.lerp(targets.clusters.probabilities, targets.aligned.probabilities, share)
+        assert method.alpha == share and targets.labels.equal(mixed.argmax(1))

@@ -48,7 +48,7 @@ def test_only_the_positions_change_and_the_features_come_closer_to_those_at_224_
     ]
     distance = {name: 1 - cosine_similarity(features[name], features["large"]).mean() for name in ("fitted", "plain")}
     assert distance["fitted"] < 0.7 * distance["plain"]
-    assert not RunFolder(tmp_path / "large").fitted_weights()
+    assert POSITIONS not in RunFolder(tmp_path / "large").fitted_weights()
 
 
 def test_a_run_needs_no_cache_to_be_used_or_resumed(frozen, tmp_path):

@@ -23,7 +23,10 @@ def _record_a_step(overrides, path):
         path.write_text(json.dumps(traffic.collectives))
 
 
-@pytest.mark.parametrize("settings", [[], ["method={teacher: true, weak_gradient: false}", "train.micro_batch=2"]])
+@pytest.mark.parametrize(
+    "settings",
+    [[], ["method={teacher: true, weak_gradient: false}", "train.micro_batch=2"], ["method.cluster_slices=2"]],
+)
 def test_the_count_equals_what_two_ranks_issue(digits, tmp_path, settings):
     overrides = tiny(digits, tmp_path, *settings)
     ForkedRanks(2, tmp_path / "log", _record_a_step, overrides, tmp_path / "issued").finish()

@@ -44,7 +44,8 @@ def test_the_recorder_sees_reads():
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(
-    "options", [[], ["method.teacher=true", "train.micro_batch=4", "optimizer={name: adamw, clip_norm: 1}"]]
+    "options",
+    [[], ["method={teacher: true, cluster_slices: 4}", "train.micro_batch=4", "optimizer={name: adamw, clip_norm: 1}"]],
 )
 def test_a_step_reads_nothing_back_and_keeps_its_shapes(digits, method, options):
     run = session(digits, f"method.name={method}", "train.precision=bf16", *options)
@@ -57,10 +58,12 @@ def test_a_step_reads_nothing_back_and_keeps_its_shapes(digits, method, options)
     assert len(recorders[1].shapes) > 100 and all(later.shapes == recorders[1].shapes for later in recorders[2:])
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_network_targets_and_losses_each_compile_to_one_graph_once(digits, method):
+@pytest.mark.parametrize(
+    "setting", [*(f"name={method}" for method in METHODS), "cluster_slices=4", "class_prior=auto", "late_alpha=0.5"]
+)
+def test_network_targets_and_losses_each_compile_to_one_graph_once(digits, setting):
     torch.compiler.reset()
-    run, graphs = session(digits, f"method.name={method}"), []
+    run, graphs = session(digits, f"method.{setting}"), []
 
     def whole(function):
         return torch.compile(function, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)

@@ -10,10 +10,11 @@ from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pivotalign_scale import load
+from pivotalign_scale.config import load_config
 from pivotalign_scale.config.recipes import RECIPES
 from pivotalign_scale.errors import UserError
 from pivotalign_scale.loading.plan import Plan
-from pivotalign_scale.network import Network
+from pivotalign_scale.network import Network, describe
 from pivotalign_scale.run_folder import RunFolder
 from pivotalign_scale.shards import find_images
 from tests import standins
@@ -173,3 +174,11 @@ def test_original_files_give_the_same_answers_as_the_shrunk_shards(tmp_path):
 def test_the_wide_resnets_have_the_published_size(name, parameters):
     """USB's counts, less the 16 stem biases that BatchNorm would cancel."""
     assert sum(weight.numel() for weight in timm.create_model(name, num_classes=0).parameters()) == parameters
+
+
+def test_the_pivots_vote_only_outside_training():
+    config = load_config("digits", ["model.pivot_vote=1"])
+    network, images = Network(describe(config, list("abcde"), 1)), 255 * torch.rand(32, 1, 16, 16)
+    logits, embedding, pivots = network.eval()(images)
+    assert logits.argmax(1).equal((embedding @ pivots.flatten(0, 1).T).argmax(1) // 3)
+    torch.testing.assert_close(network.train()(images).logits, network.classifier(network.features(images)))

@@ -25,22 +25,28 @@ BASELINES = {
 }
 ABLATIONS = {
     "no_lu": ["method.lambda_u=0"],
-    "no_lp": ["method.lambda_p=0"],
+    "no_lp": ["method={lambda_p: 0, late_alpha: null}", "model.pivot_vote=0"],
     "no_lc": ["method.lambda_c=0"],
-    "no_cluster_labels": ["method.alpha=1"],
+    "no_cluster_labels": ["method={alpha: 1, late_alpha: null}"],
+    "no_pivot_vote": ["model.pivot_vote=0"],
     "one_pivot": ["model.pivots_per_class=1"],
     "printed_assignment": ["method.assignment=printed"],
     "weak_gradient": ["method.weak_gradient=true"],
     "mlp_projector": ["model.projector=mlp"],
+    "sliced_bank": ["method.cluster_slices=16"],
+    "no_whitening": ["model.whiten=false"],
     "uniform_prior": ["method.class_prior=uniform"],
 }
 METHODS = {**BASELINES, "pivotalign": [], **ABLATIONS}
+# Where a baseline did better on the held-out images than with the recipe's own value.
+TUNED = {("frozen", "fixmatch"): ["method.threshold=0.65"]}
 
 
 def run(task: str, data: list[str], method: str, seed: int, overrides: list[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as run_dir, contextlib.redirect_stdout(io.StringIO()):
-        settings = [*data, *METHODS[method], f"seed={seed}", f"run_dir={run_dir}", "train.trackers=[]", *overrides]
-        summary = train(load_config(TASKS[task].recipe, settings))
+        recipe = TASKS[task].recipe
+        settings = [*data, *METHODS[method], *TUNED.get((recipe, method), []), f"seed={seed}", f"run_dir={run_dir}"]
+        summary = train(load_config(recipe, [*settings, "train.trackers=[]", *overrides]))
         rows = RunFolder(run_dir).metrics()
         result = {key: summary[key] for key in ("top1", "balanced_top1", "steps", "train_seconds")}
         result |= {key: rows[-1][key] for key in ("pivot_spread", "pivot_separation") if key in rows[-1]}

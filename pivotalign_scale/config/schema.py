@@ -84,6 +84,8 @@ class ModelConfig(Section):
     """Weak and strong views cached for each image when frozen."""
     fit_positions: bool = False
     """Fit a frozen transformer's position embeddings to a `views.size` under 224, rather than interpolate them."""
+    whiten: bool = False
+    """Map frozen features to what an image shares with its nearest neighbours in the pool."""
     frozen_width: Count = 256
     """Width of the layer trained on top of frozen features."""
     init_from: str | None = None
@@ -94,6 +96,8 @@ class ModelConfig(Section):
     """Two layers, as printed, or one."""
     pivots_per_class: Count = 3
     """K, the sub-classes that each class may form."""
+    pivot_vote: Share = 0.0
+    """Share of a prediction's logits that comes from each class's nearest pivot, rather than from the classifier."""
     drop_path: Decay = 0.0
     """Stochastic depth, for backbones that have it."""
     options: dict[str, bool | int | float | str] = {}
@@ -117,6 +121,8 @@ class MethodConfig(Section):
     """M, rows in the memory bank over all ranks, rounded up to whole steps. `auto` follows class count and pool."""
     alpha: Share = 0.9
     """The classifier's share of a pseudo-label; the rest comes from the cluster labels."""
+    late_alpha: Share | None = None
+    """PivotAlign only: a value that `alpha` moves to over the first half of the steps."""
     beta: Share = 0.5
     """Contrast weight of two images that share a class but no pivot."""
     epsilon: Annotated[float, Field(ge=0.001)] = 0.05
@@ -127,6 +133,8 @@ class MethodConfig(Section):
     """Whether Algorithm 2 may move mass to other classes' pivots before masking it."""
     sinkhorn_iterations: Count = 3
     """Iterations a step; each step starts from the last one's solution."""
+    cluster_slices: Count = 1
+    """Above 1, Algorithm 3 takes one iteration a step, on one of this many slices of the bank. For large banks."""
     weak_gradient: bool = False
     """Apply the pivot loss to the weak view, as printed. That costs the weak view's backward pass."""
     teacher: bool = False

@@ -4,22 +4,21 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pivotalign_scale.config import Config
 from pivotalign_scale.config.defaults import fill_auto, follow_data
 from pivotalign_scale.distributed import DTYPES, Ranks
 from pivotalign_scale.engine import launcher
+from pivotalign_scale.engine.freezing import freeze
 from pivotalign_scale.engine.trainer import Trainer
 from pivotalign_scale.errors import UserError
 from pivotalign_scale.inference.scoring import Score, evaluation_set, score
 from pivotalign_scale.inference.trained import start_from
-from pivotalign_scale.loading.feature_cache import FeatureCache, unreadable
 from pivotalign_scale.loading.feature_feed import FeatureFeed
 from pivotalign_scale.loading.image_feed import ImageFeed
 from pivotalign_scale.loading.labels import choose_labels
 from pivotalign_scale.loading.plan import Plan, lanes_of
-from pivotalign_scale.loading.positions import fit_positions
 from pivotalign_scale.methods import create_method
 from pivotalign_scale.network import Network, describe
 from pivotalign_scale.run_folder import RunRecord
@@ -83,12 +82,15 @@ class Session:
         with ranks.together():
             method = create_method(config, np.bincount(job.choice.labels, minlength=len(job.spec.classes)), ranks)
             network = self._create_network()
-        self.fitted_weights = fit_positions(config, job.dataset, network, ranks)
         plan = Plan(config, job.dataset.pool, job.choice, job.lanes)
+        self.fitted_weights: dict[str, Tensor] = {}
         self._frozen_weights: dict[str, Tensor] = {}
         self._evaluation_features: Tensor | None = None
         if config.model.freeze:
-            self.feed = FeatureFeed(self._freeze(network), plan, method.views, ranks.device)
+            scored = job.evaluation.split if job.evaluation else None
+            frozen = freeze(config, job.dataset, plan.members, scored, network, ranks)
+            features, self._evaluation_features, self._frozen_weights, self.fitted_weights = frozen
+            self.feed = FeatureFeed(features, plan, method.views, ranks.device)
         else:
             self.feed = ImageFeed(config, job.dataset, plan, method.views, ranks.device)
         self.trainer = Trainer(config, network, method, ranks)
@@ -116,18 +118,3 @@ class Session:
         if config.model.init_from:
             start_from(network, config.model.init_from)
         return network
-
-    def _freeze(self, network: Network) -> Tensor:
-        """Swap the backbone for its cached features, and return the pool's."""
-        job = self.job
-        cache = FeatureCache(job.config, job.dataset, network, job.ranks)
-        features = cache.pool()
-        if job.evaluation:
-            held_out = job.evaluation.split is job.dataset.pool
-            self._evaluation_features = features[:, 0] if held_out else cache.evaluation(job.evaluation.split)
-        network.cpu()
-        sample = features[:: max(1, len(features) // 10_000), 0]
-        network.neck.standardise_for(sample[~unreadable(sample)].float())  # type: ignore[operator]
-        self._frozen_weights = network.backbone.state_dict(prefix="backbone.")
-        network.backbone = nn.Identity()
-        return features

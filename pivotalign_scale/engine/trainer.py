@@ -116,7 +116,9 @@ class Trainer:
         return [state["step"] for state in self.backend.optimizer.state.values() if "step" in state]
 
     def _begin(self, step: int) -> None:
-        rate = learning_rate(self.config.optimizer, step, int(self.config.train.steps))
+        steps = int(self.config.train.steps)
+        self.method.begin(step / steps)
+        rate = learning_rate(self.config.optimizer, step, steps)
         for group in self.backend.optimizer.param_groups:
             group["lr"] = rate * group["lr_scale"]
         # Drop-path and dropout then depend on the step alone, and there is no generator state to save.

@@ -44,7 +44,7 @@ def export_timm(network: Network, out: Path) -> float:
 def _as_plain_classifier(network: Network) -> dict[str, Tensor] | None:
     """The weights of the backbone's own architecture with our classifier as its head, if that head is one layer."""
     spec = network.spec
-    if not isinstance(network.neck, nn.Identity):
+    if spec.frozen_width or spec.pivot_vote:
         return None
     model: Any = timm.create_model(spec.backbone, num_classes=len(spec.classes), **spec.options)
     head, ours = model.get_classifier(), network.classifier

@@ -60,9 +60,9 @@ def _in_progress(folder: RunFolder, spec: NetworkSpec, dtype: torch.dtype, ranks
     model = folder.config().model
     # A frozen backbone never changes, so checkpoints leave it out.
     network = Network(spec, model.freeze and not model.init_from and model.pretrained, dtype)
-    network.load_state_dict(folder.fitted_weights(), strict=False)
     if model.freeze and model.init_from:
         start_from(network, model.init_from)
+    network.load_state_dict(folder.fitted_weights(), strict=False)
     for name, parameter in network.named_parameters():
         if f"ema/{name}" in checkpoint.runs:
             parameter.copy_(checkpoint.read(f"ema/{name}").view(parameter.shape))

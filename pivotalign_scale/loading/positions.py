@@ -50,12 +50,13 @@ def positions_file(config: Config, dataset: Dataset, network: Network) -> Path:
 
 
 def _applies(config: Config, network: Network) -> bool:
-    wanted = config.model.freeze and config.model.fit_positions and not config.model.init_from
+    wanted = config.model.fit_positions and not config.model.init_from
     if not (wanted and "img_size" in network.spec.options and POSITIONS in dict(network.named_parameters())):
         return False
     return network.spec.preprocessing.size < LARGE_SIZE <= network.backbone.pretrained_cfg["input_size"][-1]  # type: ignore
 
 
+@torch.enable_grad()
 def _fit(config: Config, pool: Split, network: Network, ranks: Ranks) -> Tensor:
     spec = network.spec
     # Not fp16, in which these small gradients would vanish.

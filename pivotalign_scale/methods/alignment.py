@@ -11,10 +11,17 @@ from pivotalign_scale.distributed import Ranks
 from pivotalign_scale.errors import UserError
 from pivotalign_scale.methods.base import update_if
 
+# How far the logarithms of a model's class frequencies stray on a balanced pool.
+CHANCE_DEVIATION = 0.3
+# Trusting the frequencies fully would let a weak class die out.
+MOST_TRUST = 0.9
+
 
 class Aligned(NamedTuple):
     probabilities: Tensor
     prior: Tensor
+    firmness: Tensor | float
+    """How far the prior may be enforced: 1 if it is given, and less the more of it comes from the model itself."""
     history: Tensor
     """The state to commit."""
 
@@ -35,10 +42,10 @@ class Alignment(nn.Module):
         probabilities = logits.softmax(1)
         history = self.decay * self.history + self.ranks.sum(probabilities.sum(0))
         running_mean = _shares(history).clamp_min(1e-8)
-        prior = _shares(running_mean.sqrt()) if self.config.class_prior == "auto" else self.fixed_prior
+        prior, firmness = _estimate(running_mean) if self.config.class_prior == "auto" else (self.fixed_prior, 1.0)
         if self.config.align:
             probabilities = _shares(probabilities * (prior / running_mean))
-        return Aligned(probabilities, prior, history)
+        return Aligned(probabilities, prior, firmness, history)
 
     def commit(self, aligned: Aligned, accepted: Tensor) -> None:
         update_if(accepted, self.history, aligned.history)
@@ -46,6 +53,12 @@ class Alignment(nn.Module):
 
 def _shares(weights: Tensor) -> Tensor:
     return weights / weights.sum(-1, keepdim=True)
+
+
+def _estimate(frequencies: Tensor) -> tuple[Tensor, Tensor]:
+    """James-Stein shrinkage of the logarithms: uniform while chance explains their spread, and near them beyond."""
+    trust = (1 - CHANCE_DEVIATION**2 / frequencies.log().var()).clamp(0, MOST_TRUST)
+    return _shares(frequencies**trust), 1 - trust
 
 
 def _fixed_prior(config: MethodConfig, label_counts: np.ndarray) -> Tensor:

@@ -16,9 +16,10 @@ Tensors = dict[str, Tensor]
 
 
 class Method(nn.Module):
-    """A step calls `start_gather`, `targets`, `losses` (once a micro-batch) and `commit`. Only `commit` changes state.
+    """A step calls `begin`, `start_gather`, `targets`, `losses` (once a micro-batch) and `commit`.
 
-    Each loss is a mean over the images given, and shares are equal, so ranks and micro-batches average exactly.
+    Only `commit` changes state. Each loss is a mean over the images given, and shares are equal, so ranks and
+    micro-batches average exactly.
     """
 
     views: tuple[str, ...] = ("labelled",)
@@ -27,6 +28,9 @@ class Method(nn.Module):
     def __init__(self, config: Config, label_counts: np.ndarray, ranks: Ranks) -> None:
         super().__init__()
         self.config, self.ranks, self.classes = config.method, ranks, len(label_counts)
+
+    def begin(self, progress: float) -> None:
+        """Set what follows from the share of the steps that is done."""
 
     def start_gather(self) -> Callable[[], Tensors]:
         """Start fetching the other ranks' bank rows. Call the result to wait for them."""
@@ -51,7 +55,7 @@ class Method(nn.Module):
     def state(self) -> dict[str, Piece]:
         return {
             name: Piece(held, self.ranks.rank * held.numel()) if name.startswith("bank.") else Piece(held, 0, True)
-            for name, held in self.named_buffers()
+            for name, held in self.state_dict().items()
         }
 
 

@@ -27,16 +27,31 @@ def class_kernel(embeddings: Tensor, pivots: Tensor, temperature: float, power: 
 
 
 def scale_columns(
-    kernel: Tensor, present: Tensor, prior: Tensor, scaling: Tensor, iterations: int, ranks: Ranks
+    kernel: Tensor,
+    present: Tensor,
+    prior: Tensor,
+    scaling: Tensor,
+    iterations: int,
+    ranks: Ranks,
+    firmness: Tensor | float = 1.0,
 ) -> Tensor:
     """Sinkhorn's column scaling for equal `present` rows and `prior` columns, starting from `scaling`.
 
     Each rank passes only its own rows: the ranks share the work, and exchange one number a class an iteration.
+    A `firmness` under 1 only draws the columns towards the prior, as in unbalanced transport (Chizat et al., 2018).
     """
     for _ in range(iterations):
-        scaling = prior / ranks.sum((present / (kernel @ scaling)) @ kernel)
-        scaling = (scaling / scaling.max()).clamp_min(SCALING_FLOOR)
+        scaling = scaling_for(prior, column_sums(kernel, present, scaling, ranks), firmness)
     return scaling
+
+
+def column_sums(kernel: Tensor, row_mass: Tensor, scaling: Tensor, ranks: Ranks) -> Tensor:
+    return ranks.sum((row_mass / (kernel @ scaling)) @ kernel)
+
+
+def scaling_for(prior: Tensor, sums: Tensor, firmness: Tensor | float) -> Tensor:
+    scaling = (prior / sums) ** firmness
+    return (scaling / scaling.max()).clamp_min(SCALING_FLOOR)
 
 
 def cluster_labels(kernel: Tensor, scaling: Tensor) -> Tensor:

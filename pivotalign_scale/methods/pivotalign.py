@@ -13,16 +13,30 @@ from pivotalign_scale.methods.alignment import Aligned
 from pivotalign_scale.methods.assignment import assign, own_similarities, solve_potentials
 from pivotalign_scale.methods.bank import Bank, without_unfilled
 from pivotalign_scale.methods.base import Tensors, update_if
-from pivotalign_scale.methods.cluster_labels import class_kernel, cluster_labels, scale_columns
+from pivotalign_scale.methods.cluster_labels import (
+    class_kernel,
+    cluster_labels,
+    column_sums,
+    scale_columns,
+    scaling_for,
+)
 from pivotalign_scale.methods.fixmatch import FixMatch
 from pivotalign_scale.methods.losses import contrastive_loss, mean_positive, pivot_loss, pivot_sums
+from pivotalign_scale.methods.slices import Slices
 from pivotalign_scale.network import Outputs
+from pivotalign_scale.schedules import classifier_share
 
 
 class Assigned(NamedTuple):
     labels: Tensor
     assignments: Tensor
     mask: Tensor
+
+
+class Clusters(NamedTuple):
+    probabilities: Tensor
+    scaling: Tensor
+    slice_sums: Tensor | None
 
 
 class Targets(NamedTuple):
@@ -34,7 +48,7 @@ class Targets(NamedTuple):
     weak: Outputs
     bank: Tensors
     keys: Tensor
-    scaling: Tensor
+    clusters: Clusters
     potentials: Tensor
 
 
@@ -42,6 +56,8 @@ class PivotAlign(FixMatch):
     # Both Sinkhorn problems change little in a step, so each starts from its last solution.
     scaling: Tensor
     potentials: Tensor
+    # A tensor, as a number that changed would make every step compile anew.
+    alpha: Tensor
 
     def __init__(self, config: Config, label_counts: np.ndarray, ranks: Ranks) -> None:
         super().__init__(config, label_counts, ranks)
@@ -55,8 +71,14 @@ class PivotAlign(FixMatch):
         }
         size, train = int(self.config.bank_size), config.train
         self.bank = Bank(size, train.batch_size, train.unlabelled_ratio, columns, ranks)
+        slices, lanes = self.config.cluster_slices, train.batch_size // ranks.size
+        self.slices = Slices(slices, self.classes, lanes) if slices > 1 else None
         self.register_buffer("scaling", torch.ones(self.classes))
         self.register_buffer("potentials", torch.zeros(self.classes, config.model.pivots_per_class))
+        self.register_buffer("alpha", torch.tensor(self.config.alpha), persistent=False)
+
+    def begin(self, progress: float) -> None:
+        self.alpha.fill_(classifier_share(self.config, progress))
 
     def start_gather(self) -> Callable[[], Tensors]:
         return self.bank.start_gather()
@@ -65,8 +87,8 @@ class PivotAlign(FixMatch):
         config, bank = self.config, without_unfilled(bank)
         aligned = self.alignment(weak.logits)
         keys = bank["embedding"].to(dtype=self.product_dtype)
-        clusters, scaling = self._cluster_labels(weak, keys, bank["filled"], aligned.prior)
-        confidence, labels = (config.alpha * aligned.probabilities + (1 - config.alpha) * clusters).max(1)
+        clusters = self._cluster_labels(weak, keys, bank["filled"], aligned)
+        confidence, labels = (self.alpha * aligned.probabilities + (1 - self.alpha) * clusters.probabilities).max(1)
         mask = confidence >= self.threshold
 
         affinity = self._affinity(weak.embedding, labels, weak.pivots)
@@ -77,7 +99,7 @@ class PivotAlign(FixMatch):
 
         sums, masses = pivot_sums(bank["embedding"], bank["label"], bank_assignments, self.classes)
         positives = mean_positive(weak.embedding, labels, assignments, mask, sums, masses, config.beta)
-        return Targets(labels, mask, aligned, assignments, positives, weak, bank, keys, scaling, potentials)
+        return Targets(labels, mask, aligned, assignments, positives, weak, bank, keys, clusters, potentials)
 
     def losses(self, outputs: dict[str, Outputs], labels: Tensor, targets: Targets, rows: slice) -> Tensors:
         labelled, strong = outputs["labelled"], outputs["strong"]
@@ -104,7 +126,9 @@ class PivotAlign(FixMatch):
 
     def commit(self, step: int, targets: Targets, labelled: Tensor, labels: Tensor, accepted: Tensor) -> None:
         super().commit(step, targets, labelled, labels, accepted)
-        update_if(accepted, self.scaling, targets.scaling)
+        update_if(accepted, self.scaling, targets.clusters.scaling)
+        if self.slices is not None and targets.clusters.slice_sums is not None:
+            self.slices.commit(targets.clusters.slice_sums, accepted)
         update_if(accepted, self.potentials, targets.potentials)
         self.bank.push(
             step,
@@ -113,14 +137,23 @@ class PivotAlign(FixMatch):
             accepted,
         )
 
-    def _cluster_labels(self, weak: Outputs, keys: Tensor, filled: Tensor, prior: Tensor) -> tuple[Tensor, Tensor]:
+    def _cluster_labels(self, weak: Outputs, keys: Tensor, filled: Tensor, aligned: Aligned) -> Clusters:
         """Algorithm 3, with each rank working on its own batch and bank rows."""
-        count = len(weak.embedding)
-        rows = torch.cat([weak.embedding.to(keys.dtype), self.bank.own(keys)])
-        present = torch.cat([filled.new_ones(count), self.bank.own(filled)])
-        kernel = class_kernel(rows, weak.pivots, self.temperature, self.config.cluster_power)
-        scaling = scale_columns(kernel, present, prior, self.scaling, self.config.sinkhorn_iterations, self.ranks)
-        return cluster_labels(kernel[:count], scaling), scaling
+        config, count = self.config, len(weak.embedding)
+        keys, filled = self.bank.own(keys), self.bank.own(filled)
+        if self.slices is not None:
+            keys, filled = self.slices.take(keys, filled)
+        rows = torch.cat([weak.embedding.to(keys.dtype), keys])
+        kernel = class_kernel(rows, weak.pivots, self.temperature, config.cluster_power)
+        # Every slice comes with a batch, and together those weigh as much as one.
+        mass = torch.cat([kernel.new_full((count,), 1 / config.cluster_slices), filled])
+        prior, firmness, sums = aligned.prior, aligned.firmness, None
+        if self.slices is None:
+            scaling = scale_columns(kernel, mass, prior, self.scaling, config.sinkhorn_iterations, self.ranks, firmness)
+        else:
+            sums = self.slices.renewed(column_sums(kernel, mass, self.scaling, self.ranks))
+            scaling = scaling_for(prior, sums.sum(0), firmness)
+        return Clusters(cluster_labels(kernel[:count], scaling), scaling, sums)
 
     def _affinity(self, embeddings: Tensor, labels: Tensor, pivots: Tensor) -> Tensor:
         return own_similarities(embeddings, labels, pivots) / self.config.epsilon

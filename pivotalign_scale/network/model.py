@@ -14,6 +14,8 @@ from pivotalign_scale.network.spec import NetworkSpec
 # Only a pivot's direction is used, and a short vector turns fast. So the pivots first move to the data, rather than
 # the data to wherever they began; each update lengthens them, and they settle.
 STARTING_PIVOT_LENGTH = 0.1
+# Brings cosines to the range of a trained classifier's logits.
+VOTE_SCALE = 10
 
 
 class Outputs(NamedTuple):
@@ -68,6 +70,10 @@ class Network(nn.Module):
 
         self.backbone = _create_backbone(spec, pretrained)
         self.feature_count = features = self._count_features()
+        self.whitening: nn.Module = nn.Identity()
+        if spec.whitened:
+            self.whitening = nn.Linear(features, features, bias=False).requires_grad_(False)
+            nn.init.eye_(self.whitening.weight)
         self.neck = FrozenNeck(features, spec.frozen_width) if spec.frozen_width else nn.Identity()
         width = spec.frozen_width or features
         self.classifier = nn.Linear(width, len(spec.classes))
@@ -86,6 +92,8 @@ class Network(nn.Module):
 
     def forward(self, inputs: Tensor) -> Outputs:
         features = inputs.float() if inputs.ndim == 2 else self.features(inputs)
+        if self.spec.whitened:
+            features = self.whitening(features.float())
         with self._autocast(inputs):
             hidden = self.neck(features)
             # The neck learns to discard what differs within a class, so the pivots look at what comes before it.
@@ -96,7 +104,11 @@ class Network(nn.Module):
         embedding = normalize(projected.float(), dim=1)
         no_pivots = embedding.new_zeros(len(self.spec.classes), 0, embedding.shape[1])
         pivots = no_pivots if self.pivots is None else normalize(self.pivots, dim=-1)
-        return Outputs(self.classifier(hidden.float()), embedding, pivots)
+        logits = self.classifier(hidden.float())
+        if self.spec.pivot_vote and not self.training:
+            nearest = torch.einsum("nd,ckd->nck", embedding, pivots).amax(2)
+            logits = logits + self.spec.pivot_vote * (VOTE_SCALE * nearest - logits)
+        return Outputs(logits, embedding, pivots)
 
     def statistics(self) -> dict[str, Tensor]:
         """The buffers that training may change, such as BatchNorm's. Each rank has its own."""

@@ -31,11 +31,15 @@ class NetworkSpec(BaseModel, frozen=True):
     """Arguments for `timm.create_model`."""
     frozen_width: int
     """Width of the layer between a frozen backbone and the heads; 0 if the backbone trains."""
+    whitened: bool = False
+    """Whether a fixed linear map comes between them."""
     embedding: int
     """0 for a method with no projector, whose embedding is the normalised features."""
     projector: Literal["linear", "mlp"]
     pivots_per_class: int
     """0 for a method with no pivots."""
+    pivot_vote: float = 0.0
+    """The pivots' share of the logits, outside training."""
 
 
 def describe(config: Config, classes: list[str], channels: int, stored_size: int | None = None) -> NetworkSpec:
@@ -59,9 +63,11 @@ def describe(config: Config, classes: list[str], channels: int, stored_size: int
         backbone=model.backbone,
         options=options | model.options,
         frozen_width=model.frozen_width if model.freeze else 0,
+        whitened=model.freeze and model.whiten,
         embedding=model.embedding if method in ("pivotalign", "comatch") else 0,
         projector=model.projector,
         pivots_per_class=model.pivots_per_class if method == "pivotalign" else 0,
+        pivot_vote=model.pivot_vote if method == "pivotalign" else 0,
     )
 
 

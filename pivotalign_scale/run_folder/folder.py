@@ -68,7 +68,7 @@ class RunFolder:
         return safetensors.numpy.load_file(self._labels)
 
     def fitted_weights(self) -> dict[str, Tensor]:
-        """Where a frozen backbone differs from its pretrained weights. Checkpoints leave the backbone out."""
+        """What a frozen run fitted to its pool before training. Checkpoints hold only the layers that train."""
         return safetensors.torch.load_file(self._fitted) if self._fitted.exists() else {}
 
     def summary(self) -> dict[str, Any] | None:
