@@ -3,7 +3,7 @@
 # The rule, for a batch k times as large: k times the rate (Goyal et al., 2017), reached over a longer warm-up and
 # clipped; 1/k of the steps, alignment window and bank slices; and the EMA decay to the power k.
 base: imagenet_10pct
-method: {align_window: 8, cluster_slices: 1}
+method: {align_window: 8, cluster_slices: 1, sinkhorn_iterations: 3}
 optimizer: {lr: 1.6, warmup: 0.025, clip_norm: 10}
 train:
   steps: 50000

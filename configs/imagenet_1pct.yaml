@@ -11,6 +11,7 @@ method:
   temperature: 0.1
   bank_size: 30000
   cluster_slices: 16
+  sinkhorn_iterations: 10
   align_window: 128
   teacher: true
   lambda_u: 10
