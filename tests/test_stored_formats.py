@@ -1,4 +1,4 @@
-"""What release 0.1.0 wrote must keep opening. The fixture is never regenerated."""
+"""What the releases wrote must keep opening. The fixtures are never regenerated."""
 
 import shutil
 
@@ -11,10 +11,10 @@ from pivotalign_scale.shards import decode, open_dataset
 from tests import runs
 
 
-@pytest.fixture
-def stored(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(runs.ROOT / "tests/fixtures/format_1", tmp_path / "copy"))
-    return RunFolder("run")
+@pytest.fixture(params=["run", "frozen_run", "../format_2/frozen_run"])
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(runs.ROOT / "tests/fixtures", tmp_path / "copy") / "format_1")
+    return RunFolder(request.param)
 
 
 def test_the_shards_open_whole(stored):
@@ -24,15 +24,15 @@ def test_the_shards_open_whole(stored):
 
 
 def test_the_finished_run_gives_its_score(stored):
-    assert load("run").evaluate().top1 == pytest.approx(stored.summary()["top1"])
+    assert load(stored.path).evaluate().top1 == pytest.approx(stored.summary()["top1"])
 
 
 def test_the_checkpoint_resumes_to_the_stored_weights(stored, capsys):
-    expected = {name: weights.clone() for name, weights in runs.weights("run").items()}
+    expected = {name: weights.clone() for name, weights in runs.weights(stored.path).items()}
     shutil.rmtree(stored.checkpoints / "step-000000010")
     for name in ("model.safetensors", "summary.json"):
         (stored.path / name).unlink()
-    train("run/config.yaml")
+    train(str(stored.path / "config.yaml"))
     assert "Resuming after step 5" in capsys.readouterr().out
     # Loose, as another processor may round a ReLU the other way.
-    torch.testing.assert_close(runs.weights("run"), expected, atol=0.02, rtol=0.02)
+    torch.testing.assert_close(runs.weights(stored.path), expected, atol=0.02, rtol=0.02)

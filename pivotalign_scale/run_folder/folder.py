@@ -20,7 +20,7 @@ from pivotalign_scale.errors import UserError
 from pivotalign_scale.run_folder.files import check_visible, replacing, write_atomically, writing
 from pivotalign_scale.run_folder.tensors import write_tensors
 
-FORMAT = 1
+FORMAT = 2
 
 # These change how or where a run is computed, not what it learns. The data and the labels are compared by content.
 MAY_CHANGE_ON_RESUME = {
