@@ -19,15 +19,23 @@ def affine(image, *matrix):
     return image.transform(image.size, Image.Transform.AFFINE, matrix)
 
 
+def enhance(enhancer, factor):
+    """Pillow's result, truncated as it was until Pillow began to round it."""
+    base, image = (np.asarray(picture, np.float32) for picture in (enhancer.degenerate, enhancer.image))
+    truncated = (base + np.float32(factor) * (image - base)).clip(0, 255).astype(np.uint8)
+    assert np.abs(np.asarray(enhancer.enhance(factor), int) - truncated).max() <= 1
+    return Image.fromarray(truncated)
+
+
 # Each takes an image and a level in [0, 1), so the magnitude ranges are checked too.
 PILLOW = {
     "identity": lambda image, level: image,
     "autocontrast": lambda image, level: ImageOps.autocontrast(image),
     "equalize": lambda image, level: ImageOps.equalize(image),
-    "brightness": lambda image, level: ImageEnhance.Brightness(image).enhance(0.05 + 0.9 * level),
-    "colour": lambda image, level: ImageEnhance.Color(image).enhance(0.05 + 0.9 * level),
-    "contrast": lambda image, level: ImageEnhance.Contrast(image).enhance(0.05 + 0.9 * level),
-    "sharpness": lambda image, level: ImageEnhance.Sharpness(image).enhance(0.05 + 0.9 * level),
+    "brightness": lambda image, level: enhance(ImageEnhance.Brightness(image), 0.05 + 0.9 * level),
+    "colour": lambda image, level: enhance(ImageEnhance.Color(image), 0.05 + 0.9 * level),
+    "contrast": lambda image, level: enhance(ImageEnhance.Contrast(image), 0.05 + 0.9 * level),
+    "sharpness": lambda image, level: enhance(ImageEnhance.Sharpness(image), 0.05 + 0.9 * level),
     "posterize": lambda image, level: ImageOps.posterize(image, int(4 + 4 * level)),
     "solarize": lambda image, level: ImageOps.solarize(image, 256 * level),
     "rotate": lambda image, level: image.rotate(60 * level - 30),
@@ -110,9 +118,9 @@ def test_hue_matches_torchvision_within_one_level(pictures):
 
 def test_jitter_matches_torchvision_within_one_level(pictures):
     def jitter(picture, change):
-        picture = reference.adjust_brightness(picture, 1 + change[0])
-        picture = reference.adjust_contrast(picture, 1 + change[1])
-        picture = reference.adjust_saturation(picture, 1 + change[2])
+        picture = enhance(ImageEnhance.Brightness(picture), 1 + change[0])
+        picture = enhance(ImageEnhance.Contrast(picture), 1 + change[1])
+        picture = enhance(ImageEnhance.Color(picture), 1 + change[2])
         return reference.adjust_hue(reference.pil_to_tensor(picture), change[3] / 4)
 
     changes = 1.6 * uniform(len(pictures), 4) - 0.8

@@ -25,6 +25,7 @@ def is_too_large(original: Image.Image, size: int) -> bool:
 
 
 def encode(image: Image.Image, file_format: str) -> bytes:
+    image = image.copy()  # a WebP file's reader needs its `info`
     image.info.clear()  # colour profiles and comments can outweigh the pixels
     buffer = io.BytesIO()
     image.save(buffer, file_format, quality=JPEG_QUALITY, compress_level=1)

@@ -1,4 +1,4 @@
-"""Operations on the values of uint8 images [n, C, H, W], with one setting an image, rounded as Pillow rounds them."""
+"""Operations on the values of uint8 images [n, C, H, W], with one setting an image, rounded as Pillow 12 does."""
 
 import torch
 from torch import Tensor
