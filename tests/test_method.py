@@ -26,11 +26,11 @@ def unit(*shape, dtype=torch.float64):
     return normalize(torch.randn(*shape, dtype=dtype), dim=-1)
 
 
-def make_method(classes, batch=4, ratio=3, embedding=8, **method):
+def make_method(classes, batch=4, ratio=3, embedding=8, freeze=True, **method):
     config = validate(
         {
             "method": {"class_prior": "uniform", **method},
-            "model": {"embedding": embedding},
+            "model": {"embedding": embedding, "freeze": freeze},
             "train": {"batch_size": batch, "unlabelled_ratio": ratio},
         }
     )
@@ -235,9 +235,9 @@ def test_alignment_pulls_biased_predictions_to_the_prior():
         make_method(2, class_prior=[1, 1, 1])
 
 
-def estimated_prior(frequencies):
+def estimated_prior(frequencies, freeze=True):
     logits = torch.tensor(frequencies).log().expand(64, -1)
-    return make_method(len(frequencies), class_prior="auto").alignment(logits).prior
+    return make_method(len(frequencies), freeze=freeze, class_prior="auto").alignment(logits).prior
 
 
 def test_the_auto_prior_is_uniform_on_a_pool_that_looks_nearly_balanced():
@@ -247,6 +247,10 @@ def test_the_auto_prior_is_uniform_on_a_pool_that_looks_nearly_balanced():
 def test_the_auto_prior_follows_a_long_tail_but_lifts_its_end():
     prior = estimated_prior([0.7, 0.2, 0.07, 0.03])
     assert 0.6 < prior[0] < 0.7 and 0.03 < prior[3] < 0.05
+
+
+def test_a_backbone_that_trains_is_only_half_believed():
+    torch.testing.assert_close(estimated_prior([0.9, 0.1], freeze=False), torch.tensor([0.75, 0.25]))
 
 
 def test_a_prior_that_is_not_firm_is_only_approached():

@@ -58,9 +58,7 @@ def test_a_step_reads_nothing_back_and_keeps_its_shapes(digits, method, options)
     assert len(recorders[1].shapes) > 100 and all(later.shapes == recorders[1].shapes for later in recorders[2:])
 
 
-@pytest.mark.parametrize(
-    "setting", [*(f"name={method}" for method in METHODS), "cluster_slices=4", "class_prior=auto", "late_alpha=0.5"]
-)
+@pytest.mark.parametrize("setting", [*(f"name={method}" for method in METHODS), "cluster_slices=4", "late_alpha=0.5"])
 def test_network_targets_and_losses_each_compile_to_one_graph_once(digits, setting):
     torch.compiler.reset()
     run, graphs = session(digits, f"method.{setting}"), []

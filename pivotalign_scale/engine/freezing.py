@@ -44,7 +44,7 @@ def freeze(
     count = min(len(readable), MOST_SAMPLE, max(LEAST_SAMPLE, SAMPLE_PER_CLASS * classes))
     sample = readable[np.arange(count) * len(readable) // count]
     if isinstance(network.whitening, nn.Linear):
-        matrix = ranks.collect(neighbour_whitening(pool[sample], classes) if ranks.is_main else None)[0]
+        matrix = ranks.collect(neighbour_whitening(pool[sample], classes) if ranks.is_main else torch.empty(0))[0]
         network.whitening.weight.copy_(matrix.T)
         fitted |= network.whitening.state_dict(prefix="whitening.")
         evaluation = None if evaluation is None else network.whitening(evaluation.float())

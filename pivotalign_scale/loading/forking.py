@@ -21,7 +21,7 @@ class CheckedProcess(ForkProcess):
     def _Popen(process: Any) -> Any:
         for seconds in SECONDS_TO_WAKE:
             process.awake = get_context("fork").Semaphore(0)
-            child = ForkProcess._Popen(process)  # type: ignore[attr-defined]
+            child = ForkProcess._Popen(process)
             if process.awake.acquire(timeout=seconds):
                 return child
             child.kill()
@@ -34,4 +34,4 @@ class CheckedProcess(ForkProcess):
 
 
 class CheckedFork(ForkContext):
-    Process = CheckedProcess  # type: ignore[assignment]
+    Process = CheckedProcess

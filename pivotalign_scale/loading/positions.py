@@ -38,7 +38,7 @@ def fit_positions(config: Config, dataset: Dataset, network: Network, ranks: Ran
         with ranks.together():
             write_atomically(path, save({POSITIONS: _fit(config, dataset.pool, network, ranks)}))
     # The ranks' caches may be on different disks, and all must use the same.
-    fitted = next(filter(None, ranks.collect(path.exists() and load_file(path))))
+    fitted = next(held for held in ranks.collect(load_file(path) if path.exists() else {}) if held)
     network.load_state_dict(fitted, strict=False)
     return fitted
 

@@ -21,7 +21,7 @@ class Aligned(NamedTuple):
     probabilities: Tensor
     prior: Tensor
     firmness: Tensor | float
-    """How far the prior may be enforced: 1 if it is given, and less the more of it comes from the model itself."""
+    """How far the prior may be enforced: under 1 where it follows the model's own frequencies closely."""
     history: Tensor
     """The state to commit."""
 
@@ -30,9 +30,9 @@ class Alignment(nn.Module):
     history: Tensor
     fixed_prior: Tensor
 
-    def __init__(self, config: MethodConfig, label_counts: np.ndarray, ranks: Ranks) -> None:
+    def __init__(self, config: MethodConfig, label_counts: np.ndarray, ranks: Ranks, *, frozen: bool) -> None:
         super().__init__()
-        self.config, self.ranks = config, ranks
+        self.config, self.ranks, self.frozen = config, ranks, frozen
         # The decay that gives the same mean age as a plain window.
         self.decay = 1 - 2 / (int(config.align_window) + 1)
         self.register_buffer("history", torch.zeros(len(label_counts)))
@@ -42,13 +42,19 @@ class Alignment(nn.Module):
         probabilities = logits.softmax(1)
         history = self.decay * self.history + self.ranks.sum(probabilities.sum(0))
         running_mean = _shares(history).clamp_min(1e-8)
-        prior, firmness = _estimate(running_mean) if self.config.class_prior == "auto" else (self.fixed_prior, 1.0)
+        prior, firmness = self._prior(running_mean)
         if self.config.align:
             probabilities = _shares(probabilities * (prior / running_mean))
         return Aligned(probabilities, prior, firmness, history)
 
     def commit(self, aligned: Aligned, accepted: Tensor) -> None:
         update_if(accepted, self.history, aligned.history)
+
+    def _prior(self, frequencies: Tensor) -> tuple[Tensor, Tensor | float]:
+        if self.config.class_prior != "auto":
+            return self.fixed_prior, 1.0
+        # A backbone that trains can learn its own bias, and then pass it off as the pool's.
+        return _estimate(frequencies) if self.frozen else (_shares(frequencies.sqrt()), 1.0)
 
 
 def _shares(weights: Tensor) -> Tensor:

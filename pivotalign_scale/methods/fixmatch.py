@@ -26,7 +26,7 @@ class FixMatch(Method):
         super().__init__(config, label_counts, ranks)
         self.gradient_views = tuple(view for view in self.views if view != "weak" or self.config.weak_gradient)
         self.threshold = float(self.config.threshold)
-        self.alignment = Alignment(self.config, label_counts, ranks)
+        self.alignment = Alignment(self.config, label_counts, ranks, frozen=config.model.freeze)
 
     def targets(self, weak: Outputs, bank: Tensors) -> Any:
         aligned = self.alignment(weak.logits)
