@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from pivotalign_scale.distributed import Piece, Ranks
 from pivotalign_scale.errors import UserError
@@ -150,4 +151,14 @@ def test_tensors_are_written_whatever_their_layout(tmp_path):
     tensors |= {"scalar": torch.tensor(2), "empty": torch.zeros(0, 3), "strided": torch.arange(9.0)[::2]}
     tensors["shared"] = tensors["strided"]
     write_tensors(tmp_path / "file", tensors)
+    torch.testing.assert_close(load_file(tmp_path / "file"), tensors, atol=0, rtol=0)
+
+
+def test_only_tensors_that_overlap_are_copied_for_writing(tmp_path):
+    flat = torch.arange(12.0)
+    tensors = {"last": flat[8:], "first": flat[:4], "second": flat[4:8], "across": flat[9:11]}
+    with mock.patch("pivotalign_scale.runs.checkpoints.save_file", wraps=save_file) as saving:
+        write_tensors(tmp_path / "file", tensors)
+    given = saving.call_args.args[0]
+    assert [name for name, one in tensors.items() if given[name].data_ptr() != one.data_ptr()] == ["across"]
     torch.testing.assert_close(load_file(tmp_path / "file"), tensors, atol=0, rtol=0)

@@ -165,14 +165,12 @@ class Checkpoints:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], *, flatten: bool = False) -> None:
     """They may lie on any device, in any layout, and share their memory."""
-    plain, seen = {}, set()
-    for name, tensor in tensors.items():
-        one = tensor.detach().cpu().contiguous()
-        # safetensors refuses shared memory. Only that is copied, or a save would double the state's memory.
-        storage = one.untyped_storage().data_ptr()
-        one = one.clone() if storage in seen else one
-        seen.add(storage)
-        plain[name] = one.flatten() if flatten else one
+    plain, end = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, 0
+    for name, one in sorted(plain.items(), key=lambda item: item[1].data_ptr()):
+        # safetensors refuses tensors that overlap. Only those are copied, or a save would double the state's memory.
+        own = one.clone() if one.data_ptr() < end else one
+        end = max(end, one.data_ptr() + one.nbytes)
+        plain[name] = own.flatten() if flatten else own
     try:
         save_file(plain, path)
     except SafetensorError as error:
