@@ -6,7 +6,6 @@ model:
   pretrained: true
   freeze: true
   projector: linear
-  pivot_vote: 0.5
 method: {late_alpha: 0.5}
 optimizer: {weight_decay: 5e-3}
 train: {batch_size: 32, unlabelled_ratio: 4, log_every: 100}

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -136,6 +137,7 @@ def train(
 
     To train a finished run further, give train.continue_from=RUN, a larger train.steps and a new run_dir.
     """
+    started = time.perf_counter()  # Importing takes much of a short job.
     from pivotalign_scale.runs import load_settings
 
     settings = load_settings(config, overrides or [])
@@ -144,7 +146,7 @@ def train(
     from pivotalign_scale.training.stopping import Stopped
 
     try:
-        training.train(settings, force=force)
+        training.train(settings, force=force, started=started)
     except Stopped as stop:
         if os.environ.get("RANK", "0") == "0":
             print(stop, flush=True)

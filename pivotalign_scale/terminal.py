@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-SECONDS_BETWEEN_PLAIN_LINES = 30
+SECONDS_TO_FIRST_PLAIN_LINE, SECONDS_BETWEEN_PLAIN_LINES = 5, 30
 
 
 def printable(text: str) -> str:
@@ -29,14 +29,14 @@ def progress(title: str, total: int | None, *, done: int = 0, show: bool = True)
     console = Console(markup=False, highlight=False)
     with Progress(*columns, console=console, transient=True, disable=not (show and at_terminal)) as bar:
         task = bar.add_task(printable(title), total=total, completed=done)
-        last_line = time.monotonic()
+        next_line = time.monotonic() + SECONDS_TO_FIRST_PLAIN_LINE
 
         def advance(count: int) -> None:
-            nonlocal done, last_line
+            nonlocal done, next_line
             done += count
             bar.advance(task, count)
-            if show and not at_terminal and time.monotonic() - last_line > SECONDS_BETWEEN_PLAIN_LINES:
-                last_line = time.monotonic()
+            if show and not at_terminal and time.monotonic() > next_line:
+                next_line = time.monotonic() + SECONDS_BETWEEN_PLAIN_LINES
                 say(f"{title}: {done:,}" + (f" of {total:,}" if total else ""))
 
         yield advance

@@ -43,7 +43,8 @@ def frozen(name, *more, stop_after=None):
         "model={backbone: vit_tiny_patch16_224, options: {depth: 2, embed_dim: 24}, pretrained: vit.safetensors}",
         "train={steps: 4, batch_size: 4, unlabelled_ratio: 8, precision: fp32, trackers: []}",
     ]
-    return train([*settings, "views.size=32", f"run_dir={name}", *more], stop_after, recipe="frozen")
+    settings += ["views.size=32", "method.name=pivotalign", f"run_dir={name}"]  # A method that has random views.
+    return train([*settings, *more], stop_after, recipe="frozen")
 
 
 @pytest.fixture
@@ -90,6 +91,15 @@ def test_other_labels_seeds_methods_and_a_next_round_extract_nothing(extracted):
     frozen("other", "seed=1", "method.name=comatch", "data.holdout=0.3")
     frozen("next", "model.init_from=first")
     assert extracted() == 0
+
+
+def test_the_default_takes_each_image_once_and_another_method_adds_only_its_views(extracted):
+    add_images(Path("source/unlabelled"), [1000, 1001])
+    prepare()
+    frozen("default", "method.name=auto")
+    assert extracted() == 2
+    frozen("with_views")
+    assert extracted() == 2 * (VIEWS - 1)
 
 
 def test_a_pool_that_is_too_large_to_hold_gives_the_same_run(extracted, monkeypatch):
@@ -170,7 +180,7 @@ def test_several_layers_and_backbones_are_stored_apart_and_exported(extracted, m
         top1 = frozen("wide", "model={layers: [0], more_backbones: [test_resnet]}")["top1"]
     model, plain = pa.load("wide"), torch.from_numpy(pa.load("first").embed("set", features=True)[1])
     features = torch.from_numpy(model.embed("set", features=True)[1])
-    assert features.shape[1] == 24 + 24 + 96 and not features[:, :24].allclose(features[:, 24:48], atol=0.1)
+    assert features.shape[1] == 24 + 2 * 24 + 96 and not features[:, :24].allclose(features[:, 24:48], atol=0.1)
     torch.testing.assert_close(features[:, :24], torch.layer_norm(plain, [24]), atol=1e-4, rtol=0)
     assert model.evaluate().top1 == top1 and pa.export("wide", "exported") < 1e-3
     with pytest.raises(pa.UserError, match=r"model\.layers=\[7\]"):

@@ -32,6 +32,7 @@ def frozen(tmp_path, monkeypatch):
         f"model={{backbone: vit_tiny_patch16_224, options: {{depth: 1}}, pretrained: {tmp_path / 'vit.safetensors'}}}",
         "train={steps: 4, batch_size: 2, unlabelled_ratio: 1, precision: fp32, trackers: []}",
         "views.size=32",
+        "model.layers=[]",
         f"run_dir={tmp_path / name}",
         *more,
     ]

@@ -52,7 +52,10 @@ def test_identical_images_give_a_finite_map():
 
 def test_a_run_trains_on_the_map_and_keeps_it(digits, tmp_path):
     train(tiny(digits, tmp_path / "backbone"))
-    frozen = [f"model={{freeze: true, whiten: true, init_from: {tmp_path}/backbone}}", f"data.cache_dir={tmp_path}"]
+    frozen = [
+        f"model={{freeze: true, anchor: false, whiten: true, init_from: {tmp_path}/backbone}}",
+        f"data.cache_dir={tmp_path}",
+    ]
     for name, stop_after in [("whole", None), ("stopped", 5)]:
         train(tiny(digits, tmp_path / name, *frozen, "train.steps=50"), stop_after)
     matrix = weights(tmp_path / "whole")["whitening.weight"]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from sklearn.cluster import KMeans
 
+from benchmarks.accuracy.classical import label_spreading, probe
 from benchmarks.accuracy.tasks import TASKS
 from pivotalign_scale.commands.run import Run
 from pivotalign_scale.config.recipes import load_config
@@ -26,21 +27,31 @@ BASELINES = {
     "simmatch": ["method.name=simmatch", "model.projector=mlp"],
     "comatch": ["method.name=comatch", "model.projector=mlp"],
 }
-ABLATIONS = {
-    "no_lu": ["method.lambda_u=0"],
-    "no_lp": ["method={lambda_p: 0, late_alpha: null}", "model.pivot_vote=0"],
-    "no_lc": ["method.lambda_c=0"],
-    "no_cluster_labels": ["method={alpha: 1, late_alpha: null}"],
-    "no_pivot_vote": ["model.pivot_vote=0"],
+# For the frozen tasks only. The last two do not train: a classifier from scikit-learn gets the run's features.
+FROZEN_BASELINES = {
+    "pivotalign": ["method.name=pivotalign", "model.pivot_vote=0.5"],
+    "label_spreading": ["train.steps=1"],
+    "probe": ["views={size: 224, eval_crop: 1.0}", "model.layers=[]"],
+}
+FROZEN_ABLATIONS = {
+    "last_layer_only": ["model.layers=[]"],
+    "no_centre_pool": ["model.centre_pool=false"],
+    "pivots_alone": ["model.pivot_vote=1"],
+    "no_alignment": ["method.align=false"],
+    "uniform_prior": ["method.class_prior=uniform"],
     "one_pivot": ["model.pivots_per_class=1"],
+}
+ABLATIONS = FROZEN_ABLATIONS | {
+    "no_lu": ["method.lambda_u=0"],
+    "no_lp": ["method.lambda_p=0"],
+    "no_lc": ["method.lambda_c=0"],
+    "no_cluster_labels": ["method.alpha=1"],
     "printed_assignment": ["method.assignment=printed"],
     "weak_gradient": ["method.weak_gradient=true"],
-    "mlp_projector": ["model.projector=mlp"],
     "sliced_bank": ["method.cluster_slices=16"],
-    "no_whitening": ["model.whiten=false"],
-    "uniform_prior": ["method.class_prior=uniform"],
 }
-METHODS = {**BASELINES, "pivotalign": [], **ABLATIONS}
+OTHERS = BASELINES | FROZEN_BASELINES
+METHODS = {**OTHERS, "default": [], **ABLATIONS}
 # Where a baseline did better on the held-out images than with the recipe's own value.
 TUNED = {("frozen", "fixmatch"): ["method.threshold=0.65"]}
 
@@ -49,9 +60,16 @@ def run(task: str, data: list[str], method: str, seed: int, overrides: list[str]
     with tempfile.TemporaryDirectory() as run_dir, contextlib.redirect_stdout(io.StringIO()):
         recipe = TASKS[task].recipe
         settings = [*data, *METHODS[method], *TUNED.get((recipe, method), []), f"seed={seed}", f"run_dir={run_dir}"]
-        summary = train(load_config(recipe, [*settings, "train.trackers=[]", *overrides]))
+        config = load_config(recipe, [*settings, "train.trackers=[]", *overrides])
+        if method == "probe":
+            return {"top1": probe(config)}
+        summary = train(config)
+        if method == "label_spreading":
+            return {"top1": label_spreading(Run(run_dir, Ranks()))}
         rows = RunFolder(run_dir).metrics()
-        result = {key: summary[key] for key in ("top1", "balanced_top1", "steps", "train_seconds")}
+        result = {
+            key: summary[key] for key in ("top1", "balanced_top1", "labels_only_top1", "label_check", "train_seconds")
+        }
         result |= {key: rows[-1][key] for key in ("pivot_spread", "pivot_separation") if key in rows[-1]}
         result["curve"] = {row["step"]: row["top1"] for row in rows if "top1" in row}
         if task == "merged_classes":

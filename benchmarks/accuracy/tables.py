@@ -1,35 +1,46 @@
 """Results as Markdown: means with their spread, and paired differences with their intervals."""
 
+import itertools
 import statistics
 from typing import Any
 
 from scipy import stats
 
-from benchmarks.accuracy.runs import ABLATIONS, BASELINES
+from benchmarks.accuracy.runs import ABLATIONS, OTHERS
+from benchmarks.accuracy.tasks import TASKS
 from benchmarks.timing import table
 
 BySeed = dict[int, float]
 
 
 def tables(results: list[dict[str, Any]]) -> str:
-    main, ablations = [], []
-    for task in sorted({result["task"] for result in results}):
-        for measure in ("top1", "balanced_top1" if task == "long_tail" else "hidden_class"):
-            scores: dict[str, BySeed] = {}
-            for result in results:
-                if result["task"] == task and measure in result:
-                    scores.setdefault(result["method"], {})[result["seed"]] = result[measure]
-            if not (ours := scores.get("pivotalign")):
-                continue
-            name = task if measure == "top1" else f"{task}, {measure}"
-            best = max(BASELINES, key=lambda method: statistics.mean(scores.get(method, {0: 0}).values()))
-            cells = [_mean(scores.get(method)) for method in [*BASELINES, "pivotalign"]]
-            main.append([name, len(ours), *cells, _paired(ours, scores.get(best))])
-            if scores.keys() & ABLATIONS:
-                ablations.append([name, *(_paired(scores.get(method), ours) for method in ABLATIONS)])
-    header = ["Task", "Seeds", *BASELINES, "pivotalign", "Against the best baseline"]
-    turned = list(zip(["Change from pivotalign", *ABLATIONS], *ablations, strict=True))
-    return table(header, main) + (f"\n\n{table(turned[0], turned[1:])}" if ablations else "")
+    columns: dict[str, dict[str, BySeed]] = {}
+    for task, measure in itertools.product(TASKS, ("top1", "balanced_top1", "hidden_class")):
+        for result in results:
+            if result["task"] == task and measure in result and (measure != "balanced_top1" or task == "long_tail"):
+                scores = columns.setdefault(task if measure == "top1" else f"{task}, {measure}", {})
+                scores.setdefault(result["method"], {})[result["seed"]] = result[measure]
+                # An anchored run holds the model that `supervised` would train.
+                if measure == "top1" and result["method"] == "default" and result["labels_only_top1"] is not None:
+                    scores.setdefault("supervised", {})[result["seed"]] = result["labels_only_top1"]
+    found = list(columns.values())
+    rows = [[method, *(_mean(scores.get(method)) for scores in found)] for method in [*OTHERS, "default"]]
+    rows += [
+        [f"default - {method}", *(_paired(scores.get("default"), scores.get(method)) for scores in found)]
+        for method in OTHERS
+    ]
+    rows += [
+        [f"{method} - default", *(_paired(scores.get(method), scores.get("default")) for scores in found)]
+        for method in ABLATIONS
+    ]
+    rows.append(["Worst seed, default - supervised", *map(_worst, found)])
+    return table(["", *columns], [row for row in rows if any(row[1:])])
+
+
+def _worst(scores: dict[str, BySeed]) -> str:
+    ours, alone = scores.get("default", {}), scores.get("supervised", {})
+    gaps = [ours[seed] - alone[seed] for seed in ours.keys() & alone.keys()]
+    return f"{min(gaps):+.1f}" if gaps else ""
 
 
 def _mean(scores: BySeed | None) -> str:

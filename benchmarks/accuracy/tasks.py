@@ -1,4 +1,4 @@
-"""The tasks, cut from CIFAR-10, Tiny ImageNet and Fashion-MNIST.
+"""The tasks: five kinds of images that users bring, and cuts of CIFAR-10, Tiny ImageNet and Fashion-MNIST.
 
 Each has two evaluation sets. `tune` holds training images that are kept out of the pool; `test` is the set's own.
 """
@@ -17,14 +17,16 @@ PAIRS = ["airplane+ship", "automobile+truck", "bird+frog", "cat+dog", "deer+hors
 UNSEEN = ["frog", "horse", "ship", "truck"]
 # Images a class in the pool, in `tune` and in `test`.
 COUNTS = {"cifar10": (1000, 200, 500), "tiny": (200, 50, 50)}
+# With their label counts. They are small, so `tune` takes a quarter of the pool, and `test` has it back.
+DOMAINS = {"eurosat": 50, "coffee": 25, "gtsrb": 215, "elpv": 20, "neu": 30}
 
 
 @dataclass(frozen=True)
 class Task:
-    title: str
     source: str
     recipe: str
-    overrides: tuple[str, ...]
+    labels: int
+    overrides: tuple[str, ...] = ()
     seeds: int = 10
     share: Callable[[str], float] = lambda _: 1.0
     """How much of a class is kept."""
@@ -33,31 +35,20 @@ class Task:
 
 
 TASKS = {
-    "fashion": Task("Fashion-MNIST, 40 labels", "fashion", "fashion_mnist_40", (), seeds=3),
-    "cifar10": Task("CIFAR-10, 40 labels", "cifar10", "frozen", ("data.labels=40",)),
-    "long_tail": Task(
-        "CIFAR-10, 20:1 long tail",
-        "cifar10",
-        "frozen",
-        ("data.labels=40",),
-        share=lambda name: 20 ** (-CIFAR.index(name) / 9),
-    ),
-    "tiny_imagenet": Task("Tiny ImageNet, 40 classes, 160 labels", "tiny", "frozen", ("data.labels=160",)),
-    "unseen_classes": Task(
-        "CIFAR-10, 4 classes only in the pool",
-        "cifar10",
-        "frozen",
-        ("data.labels=24",),
-        relabel=lambda name: None if name in UNSEEN else name,
-    ),
+    **{name: Task(name, "frozen", labels) for name, labels in DOMAINS.items()},
+    "cifar10": Task("cifar10", "frozen", 40),
+    "long_tail": Task("cifar10", "frozen", 40, share=lambda name: 20 ** (-CIFAR.index(name) / 9)),
+    "tiny_imagenet": Task("tiny", "frozen", 160),
+    "unseen_classes": Task("cifar10", "frozen", 24, relabel=lambda name: None if name in UNSEEN else name),
     "merged_classes": Task(
-        "CIFAR-10, merged into 5 classes of 2",
         "cifar10",
         "frozen",
-        ("data.labels=40", "model.pivots_per_class=2"),
+        40,
+        ("model.pivots_per_class=2",),
         relabel=lambda name: next(pair for pair in PAIRS if name in pair.split("+")),
     ),
-    "digits": Task("Digits, 20 labels", "digits", "digits", (), seeds=3),
+    "fashion": Task("fashion", "fashion_mnist_40", 40, seeds=3),
+    "digits": Task("digits", "digits", 20, seeds=3),
 }
 
 
@@ -79,7 +70,7 @@ class TaskData:
         root, whole = self.out / f"{name}-{split}", self.out / task.source
         if not root.exists():
             if not (whole / "manifest.json").exists():
-                self._prepare(whole, Task("", task.source, "frozen", ()), ("tune", "test"))
+                self._prepare(whole, Task(task.source, "frozen", 0), ("tune", "test"))
             draft = root.with_name(f"{root.name}-draft")
             if task.share(CIFAR[-1]) == 1:
                 # As an update of the whole set, it keeps that set's fitted positions and stored features.
@@ -93,8 +84,9 @@ class TaskData:
         shutil.rmtree(loose, ignore_errors=True)
         for original, split, files in self._images(task.source):
             label = task.relabel(original)
-            if split == "pool" or (label and split in scored):
-                folder = loose / (f"{'train' if split == 'pool' else 'test'}/{label}" if label else "unlabelled")
+            in_pool = split == "pool" or (task.source in DOMAINS and split == "tune" and split not in scored)
+            if in_pool or (label and split in scored):
+                folder = loose / (f"{'train' if in_pool else 'test'}/{label}" if label else "unlabelled")
                 folder.mkdir(parents=True, exist_ok=True)
                 for file in files[: round(task.share(original) * len(files))]:
                     shutil.copy(file, folder / f"{original}_{split}_{file.name}")
@@ -102,15 +94,16 @@ class TaskData:
         shutil.rmtree(loose)
 
     def _images(self, source: str) -> Iterator[tuple[str, str, list[Path]]]:
-        root, (pool, tune, test) = Path(self.sources[source]), COUNTS[source]
+        root = Path(self.sources[source])
         for folder in sorted((root / "train").iterdir()):
             train = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
             random.Random(0).shuffle(train)
+            pool, tune, test = COUNTS.get(source, (len(train) - len(train) // 4, len(train) // 4, None))
             if source == "tiny":
                 rows = map(str.split, (root / "val/val_annotations.txt").read_text().splitlines())
                 held = [root / "val/images" / row[0] for row in rows if row[1] == folder.name]
             else:
-                held = sorted((root / "test" / folder.name).iterdir())
+                held = sorted((root / "test" / folder.name).glob("*"))
             yield folder.name, "pool", train[:pool]
             yield folder.name, "tune", train[pool : pool + tune]
             yield folder.name, "test", held[:test]

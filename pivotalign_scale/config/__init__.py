@@ -134,8 +134,10 @@ class ViewsConfig(Section):
 class ModelConfig(Section):
     backbone: str = "resnet50"
     """Any timm name, or `wrn_28_2`, `wrn_28_8`, `wrn_37_2`, `small_cnn`, or your own as `package.module:Class`."""
-    layers: list[int] = []
-    """Blocks of the backbone whose mean outputs are added to its features, counted from 0."""
+    layers: list[int] | Auto = "auto"
+    """Blocks of the backbone, from 0, whose mean outputs join its features. `auto` is four when anchored, else none."""
+    centre_pool: bool = True
+    """Take each of those blocks a second time, weighted towards the middle of the image."""
     more_backbones: list[str] = []
     """Further timm backbones, with timm's weights, whose features are added when frozen."""
     pretrained: bool | str = False
@@ -143,11 +145,13 @@ class ModelConfig(Section):
     freeze: bool = False
     """Train only the heads, on features that are computed once and cached."""
     frozen_views: Loops = 2
-    """Weak and strong views cached for each image when frozen."""
+    """Weak and strong views cached for each image when frozen, for a method that has strong views."""
     fit_positions: bool = True
     """Fit a frozen transformer's position embeddings to a `views.size` under 224, rather than interpolate them."""
+    anchor: bool = True
+    """When frozen, let the labels weigh the layers, and build on a linear model of the labels alone."""
     whiten: bool = True
-    """Map frozen features to what an image shares with its nearest neighbours in the pool."""
+    """Without the anchor, map frozen features to what an image shares with its nearest neighbours in the pool."""
     frozen_width: Size = 256
     """Width of the layer trained on top of frozen features."""
     init_from: str | None = None
@@ -158,22 +162,22 @@ class ModelConfig(Section):
     """Two layers, as printed, or one."""
     pivots_per_class: Loops = 3
     """K, the sub-classes that each class may form."""
-    pivot_vote: Share = 0.0
-    """Share of a prediction's logits that comes from each class's nearest pivot, rather than from the classifier."""
+    pivot_vote: Share | Auto = "auto"
+    """The pivots' share of a prediction's logits. `auto` is a half for `anchored`, else 0."""
     drop_path: Decay = 0.0
     """Stochastic depth, for backbones that have it."""
     options: dict[str, bool | int | float | str] = {}
     """Further arguments for `timm.create_model`, or for your own backbone's class."""
 
 
-FROZEN_ONLY = ("frozen_views", "fit_positions", "whiten", "frozen_width", "more_backbones")
+FROZEN_ONLY = ("frozen_views", "fit_positions", "anchor", "whiten", "frozen_width", "more_backbones")
 
 
 class MethodConfig(Section, extra="allow"):
     """Its other keys are the method's own, which checks them."""
 
-    name: str = "pivotalign"
-    """One of those below, or your own as `package.module:Class`."""
+    name: str = "auto"
+    """One of those below, or `package.module:Class`. `auto` is `anchored` when frozen, else `pivotalign`."""
 
 
 class OptimizerConfig(Section):
@@ -255,6 +259,11 @@ class ResolvedViews(ViewsConfig):
     size: Size
 
 
+class ResolvedModel(ModelConfig):
+    layers: list[int] = []
+    pivot_vote: Share = 0.0
+
+
 class ResolvedTrain(TrainConfig):
     steps: Total
     backend: BackendName
@@ -266,4 +275,5 @@ class Resolved(Config):
     """The settings that a run trains with and stores: no `auto` is left, and `method` has all of that method's keys."""
 
     views: ResolvedViews
+    model: ResolvedModel
     train: ResolvedTrain

@@ -128,7 +128,7 @@ def folder_for(config: Resolved, encoder: Encoder) -> Path:
     for one in encoder, *encoder.others:
         # How a set stored an image is part of the image's key.
         unused = {"preprocessing": {"stored_size", "keeps_strips"}}
-        spec = one.spec.model_dump(include={"options", "layers", "preprocessing"}, exclude=unused)
+        spec = one.spec.model_dump(include={"options", "layers", "centre_pool", "preprocessing"}, exclude=unused)
         described += [without_weights(one.spec.backbone), spec, *one.backbone.state_dict().values()]
     if IMPORT_PATH.fullmatch(encoder.spec.backbone):  # A user's code can change under its name.
         image = torch.from_numpy(_trial_images(config.views.size, 3)[:1]).permute(0, 3, 1, 2)

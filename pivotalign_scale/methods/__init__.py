@@ -7,6 +7,7 @@ from pivotalign_scale.config.imports import find
 from pivotalign_scale.config.recipes import validate
 from pivotalign_scale.data.sampler import VIEW_NAMES
 from pivotalign_scale.errors import UserError
+from pivotalign_scale.methods.anchored import Anchored
 from pivotalign_scale.methods.base import Method
 from pivotalign_scale.methods.comatch import CoMatch
 from pivotalign_scale.methods.fixmatch import FixMatch
@@ -23,12 +24,15 @@ METHODS: dict[str, type[Method]] = {
     "comatch": CoMatch,
     "simmatch": SimMatch,
     "pivotalign": PivotAlign,
+    "anchored": Anchored,
 }
 
 
 def find_method(config: Config) -> type[Method]:
     """The class that `method.name` names. Refuses the settings that are given, if they do not suit it."""
-    name = config.method.name
+    name, is_anchored = config.method.name, config.model.freeze and config.model.anchor
+    if name == "auto":
+        name = "anchored" if is_anchored else "pivotalign"
     if ":" not in name and name not in METHODS:
         close = "".join(f"Did you mean '{one}'? " for one in difflib.get_close_matches(name, METHODS, n=1))
         raise UserError(
@@ -42,6 +46,8 @@ def find_method(config: Config) -> type[Method]:
         )
     if tuple(kind.views[:1]) != VIEW_NAMES[:1] or not set(kind.views) <= set(VIEW_NAMES):
         raise UserError(f"The views of {name} must begin with 'labelled', and be among {', '.join(VIEW_NAMES)}.")
+    if kind.sums_pivots and not is_anchored:
+        raise UserError(f"method.name={name} needs model.freeze=true and model.anchor=true.")
     method_settings(kind, config)
     return kind
 

@@ -1,20 +1,23 @@
 """Distribution alignment: scale the predictions so that, over time, the classes get their shares."""
 
+import math
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pivotalign_scale.config import Positive
+from pivotalign_scale.config import Config, Positive
 from pivotalign_scale.distributed import Ranks
 from pivotalign_scale.errors import UserError
 from pivotalign_scale.methods.base import DataInfo
 from pivotalign_scale.models import Tensors
 
-ClassPrior = Literal["shrunk", "square_root", "uniform", "labelled"] | list[Positive]
+ClassPrior = Literal["shrunk", "square_root", "tempered", "uniform", "labelled"] | list[Positive]
 # How far the logarithms of a model's class frequencies stray on a balanced pool.
 CHANCE_DEVIATION = 0.3
+# The same for an anchored model, which strays less.
+EVEN_DEVIATION = 0.2
 # Trusting the frequencies fully would let a weak class die out.
 MOST_TRUST = 0.9
 
@@ -52,7 +55,14 @@ class Alignment(nn.Module):
     def _prior(self, frequencies: Tensor) -> tuple[Tensor, Tensor | float]:
         if self.prior == "shrunk":
             return _shrunk(frequencies)
+        if self.prior == "tempered":
+            return _tempered(frequencies), 1.0
         return _shares(frequencies.sqrt()) if self.prior == "square_root" else self.fixed_prior, 1.0
+
+
+def align_window(config: Config, data: DataInfo) -> int:
+    """Long enough to see each class about 80 times."""
+    return max(32, math.ceil(80 * data.classes / (config.train.batch_size * config.train.unlabelled_ratio)))
 
 
 def _shares(weights: Tensor) -> Tensor:
@@ -63,6 +73,14 @@ def _shrunk(frequencies: Tensor) -> tuple[Tensor, Tensor]:
     """James-Stein shrinkage of the logarithms: uniform while chance explains their spread, and near them beyond."""
     trust = (1 - CHANCE_DEVIATION**2 / frequencies.log().var()).clamp(0, MOST_TRUST)
     return _shares(frequencies**trust), 1 - trust
+
+
+def _tempered(frequencies: Tensor) -> Tensor:
+    """The square root, unless many classes are all about as frequent. What then parts them is error, and is opposed."""
+    classes = len(frequencies)
+    # James and Stein's factor, by which three classes or fewer never count as even.
+    chance = EVEN_DEVIATION**2 * (classes - 3) / (classes - 1)
+    return _shares(frequencies ** (1 - (chance / frequencies.log().var().clamp_min(1e-12)).clamp(0.5, 2)))
 
 
 def _fixed_prior(prior: ClassPrior, data: DataInfo) -> Tensor:

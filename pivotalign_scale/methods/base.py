@@ -60,6 +60,8 @@ class Method(nn.Module):
     views: ClassVar[tuple[str, ...]] = ("labelled",)
     uses_projector: ClassVar[bool] = False
     uses_pivots: ClassVar[bool] = False
+    sums_pivots: ClassVar[bool] = False
+    """The pivots are sums of frozen features, and vote through the anchor's metric."""
     uses_teacher = weak_gradient = False
     progress: Tensor
     """The share of the steps that is done. The step keeps it up to date."""

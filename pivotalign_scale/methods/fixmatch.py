@@ -10,7 +10,7 @@ from torch import Tensor
 from pivotalign_scale.config import Config, Count, NonNegative, Resolved, Retunable, Share
 from pivotalign_scale.data.loader import Batch
 from pivotalign_scale.distributed import Ranks
-from pivotalign_scale.methods.alignment import Alignment, ClassPrior
+from pivotalign_scale.methods.alignment import Alignment, ClassPrior, align_window
 from pivotalign_scale.methods.base import DataInfo, Method, Targets
 from pivotalign_scale.methods.losses import pseudo_label_loss
 from pivotalign_scale.models import Outputs, Tensors
@@ -60,12 +60,10 @@ class FixMatch(Method):
         align = cls.aligns_by_default if given == "auto" else given
         # More classes share the probability. Alignment makes a low threshold safe, and a low one learns sooner.
         threshold = (0.75 if align else 0.95) - 0.125 * math.log10(data.classes / 10)
-        unlabelled_batch = config.train.batch_size * config.train.unlabelled_ratio
         return {
             "align": align,
             "threshold": round(max(0.5, min(0.95, threshold)), 3),
-            # Long enough to see each class about 80 times.
-            "align_window": max(32, math.ceil(80 * data.classes / unlabelled_batch)),
+            "align_window": align_window(config, data),
             # A backbone that trains can learn its own bias, and then pass it off as the pool's.
             "class_prior": "shrunk" if config.model.freeze else "square_root",
         }

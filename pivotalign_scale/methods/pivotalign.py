@@ -42,8 +42,8 @@ class PivotAlign(BankMethod):
         """An image's weak embedding is a key of its contrastive loss. The print has only the bank's."""
 
         def unused(self) -> dict[str, str]:
-            # Algorithm 3 uses the prior even without alignment, and these two priors follow the running mean.
-            if self.align or self.class_prior in ("shrunk", "square_root"):
+            # Algorithm 3 uses the prior even without alignment, and these priors follow the running mean.
+            if self.align or self.class_prior in ("shrunk", "square_root", "tempered"):
                 return {}
             return {"align_window": "method.align is false"}
 

@@ -1,5 +1,6 @@
 """The network: an `Encoder` from images to features, and `Heads` from features to classes, embeddings and pivots."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,14 +9,19 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, normalize
 
 from pivotalign_scale.errors import UserError
+from pivotalign_scale.models.anchor import Anchor
 from pivotalign_scale.models.backbone import create_backbone
 from pivotalign_scale.models.spec import NetworkSpec
 
 # Only a pivot's direction is used, and a short vector turns fast. So the pivots first move to the data, rather than
 # the data to wherever they began; each update lengthens them, and they settle.
 STARTING_PIVOT_LENGTH = 0.1
+# A sum starts empty, but for enough to tell a class's pivots apart.
+STARTING_SUM_LENGTH = 1e-6
 # Brings cosines to the range of a trained classifier's logits.
 VOTE_SCALE = 10
+# The deviation of the centre's window, as a share of the side.
+CENTRE_WIDTH = 0.15
 
 Tensors = dict[str, Tensor]
 ExtraHeads = Callable[[int], dict[str, nn.Module]]
@@ -29,7 +35,9 @@ class Outputs(NamedTuple):
     pivots: Tensor
     """[classes, K, D], of unit length. Sharded parameters are whole only inside `forward`, so it returns them."""
     extra: Tensors = {}  # noqa: RUF012
-    """From the method's own heads, by name."""
+    """From the method's own heads, by name. Pivots that are sums add `with_pivots`, the logits with their vote."""
+    pivot_sums: Tensor | None = None
+    """[classes, K, D + 1], if the pivots are sums."""
 
     def detach(self) -> Outputs:
         extra = {name: rows.detach() for name, rows in self.extra.items()}
@@ -37,15 +45,18 @@ class Outputs(NamedTuple):
 
     def split(self, sizes: list[int]) -> list[Outputs]:
         parts = zip(*(rows.split(sizes) for rows in (self.logits, self.embedding, *self.extra.values())), strict=True)
-        return [Outputs(*part[:2], self.pivots, dict(zip(self.extra, part[2:], strict=True))) for part in parts]  # type: ignore
+        return [
+            self._replace(logits=logits, embedding=embedding, extra=dict(zip(self.extra, extra, strict=True)))
+            for logits, embedding, *extra in parts
+        ]
 
     @staticmethod
     def cat(parts: list[Outputs]) -> Outputs:
         if len(parts) == 1:
             return parts[0]
-        logits, embeddings, pivots, extras = zip(*parts, strict=True)
+        logits, embeddings, _, extras, _ = zip(*parts, strict=True)
         extra = {name: torch.cat([one[name] for one in extras]) for name in extras[0]}
-        return Outputs(torch.cat(logits), torch.cat(embeddings), pivots[0], extra)
+        return parts[0]._replace(logits=torch.cat(logits), embedding=torch.cat(embeddings), extra=extra)
 
     def nearest_pivot(self) -> Tensor:
         """Among the predicted class's pivots."""
@@ -68,19 +79,20 @@ class Encoder(nn.Module):
         self.others = nn.ModuleList(Encoder(other, bool(pretrained), dtype) for other in spec.others)
         self.memory_format = torch.channels_last
         try:
-            self.width = self._trial()
+            self.part_widths = self._trial()
         except UserError:  # The faster layout breaks a backbone that calls `view` on its maps.
             self.memory_format = torch.contiguous_format
-            self.width = self._trial()
-        self.whitening = nn.Linear(self.width, self.width, bias=False) if spec.whitened else None
+            self.part_widths = self._trial()
+        self.width = sum(self.part_widths)
+        self.whitened_width = min(self.width, spec.axes or self.width)
+        self.whitening = None
+        if spec.whitened or spec.axes:
+            self.whitening = nn.Linear(self.width, self.whitened_width, bias=bool(spec.axes))
         if spec.frozen:
             self.requires_grad_(False).eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        pixels = torch.addcmul(self.shift, images.float(), self.scale).contiguous(memory_format=self.memory_format)
-        with _autocast(images, self.dtype):
-            parts = self._layers(pixels) if self.spec.layers else [self.backbone(pixels)]
-        parts += [other(images) for other in self.others]
+        parts = self._parts(images)
         # Layers and backbones differ a hundredfold in scale.
         return torch.cat([layer_norm(part.float(), part.shape[1:]) for part in parts], 1) if parts[1:] else parts[0]
 
@@ -88,27 +100,34 @@ class Encoder(nn.Module):
         """Apart from `forward`, as it is fitted to a pool, and stored features serve any."""
         return features if self.whitening is None else self.whitening(features.float())
 
+    def _parts(self, images: Tensor) -> list[Tensor]:
+        pixels = torch.addcmul(self.shift, images.float(), self.scale).contiguous(memory_format=self.memory_format)
+        with _autocast(images, self.dtype):
+            parts = self._layers(pixels) if self.spec.layers else [self.backbone(pixels)]
+        return parts + [other(images) for other in self.others]
+
     def _layers(self, pixels: Tensor) -> list[Tensor]:
         backbone: Any = self.backbone
         last, maps = backbone.forward_intermediates(pixels, indices=self.spec.layers, norm=True, output_fmt="NCHW")
-        return [backbone.forward_head(last), *(one.mean((2, 3)) for one in maps)]
+        centres = map(_centre_mean, maps) if self.spec.centre_pool else ()
+        return [backbone.forward_head(last), *(one.mean((2, 3)) for one in maps), *centres]
 
     @torch.no_grad()
-    def _trial(self) -> int:
-        """Counts the features, and finds an input that the backbone cannot take before training does."""
+    def _trial(self) -> list[int]:
+        """Counts each part's features, and finds an input that the backbone cannot take before training does."""
         name, size, layers = self.spec.backbone, self.spec.preprocessing.size, self.spec.layers
         dtype, self.dtype = self.dtype, torch.float32
         try:
-            features = self.eval()(torch.zeros(1, 3, size, size))
+            parts = self.eval()._parts(torch.zeros(1, 3, size, size))
         except (RuntimeError, AssertionError, AttributeError, IndexError) as error:
             given = f"views.size={size}" + (f" with model.layers={layers}" if layers else "")
             raise UserError(f"{name} cannot take {given}: {error}") from error
         finally:
             self.dtype = dtype
-        if not (isinstance(features, Tensor) and features.ndim == 2):
+        if not all(isinstance(part, Tensor) and part.ndim == 2 for part in parts):
             raise UserError(f"model.backbone={name} must return one tensor, [images, features]. Pool its output.")
         self.train()
-        return features.shape[1]
+        return [part.shape[1] for part in parts]
 
 
 class Neck(nn.Module):
@@ -146,24 +165,56 @@ class Heads(nn.Module):
             inputs = features if spec.pivots_per_class else width
             hidden = [nn.Linear(inputs, inputs), nn.ReLU()] if spec.projector == "mlp" else []
             self.projector = nn.Sequential(*hidden, nn.Linear(inputs, spec.embedding))
-        directions = normalize(torch.randn(len(spec.classes), spec.pivots_per_class, spec.embedding), dim=-1)
-        self.pivots = nn.Parameter(STARTING_PIVOT_LENGTH * directions) if spec.pivots_per_class else None
+        length, size = (STARTING_PIVOT_LENGTH, spec.embedding)
+        if spec.sums_pivots:
+            length, size = STARTING_SUM_LENGTH, features + 1
+        directions = normalize(torch.randn(len(spec.classes), spec.pivots_per_class, size), dim=-1)
+        self.pivots = nn.Parameter(length * directions) if spec.pivots_per_class else None
         self.extra = nn.ModuleDict(extra(width) if extra else {})
+        self.anchor = Anchor(features, len(spec.classes), spec.pivot_vote) if spec.axes else None
+        if self.anchor:  # The classifier only adds to it.
+            nn.init.zeros_(self.classifier.weight)
+            nn.init.zeros_(self.classifier.bias)
 
     def forward(self, features: Tensor) -> Outputs:
+        directions = features = features if self.anchor is None else normalize(features.float())
         with _autocast(features, self.dtype):
             features, hidden = (features, features) if self.neck is None else self.neck(features)
             # A neck learns to discard what differs within a class, so the pivots look at what comes before it.
             projected = self.projector(hidden if self.pivots is None else features)
             extra = {name: head(hidden).float() for name, head in self.extra.items()}
+        logits = self.classifier(hidden.float())
+        if self.anchor is not None:
+            logits = logits + self.anchor(directions)
+            if self.spec.sums_pivots:
+                return self._with_sums(logits, directions, extra)
         embedding = normalize(projected.float(), dim=1)
         no_pivots = embedding.new_zeros(len(self.spec.classes), 0, embedding.shape[1])
-        pivots = no_pivots if self.pivots is None else normalize(self.pivots, dim=-1)
-        logits = self.classifier(hidden.float())
+        pivots = no_pivots if self.pivots is None else self.unit_pivots()
         if self.spec.pivot_vote and not self.training:
             nearest = torch.einsum("nd,ckd->nck", embedding, pivots).amax(2)
             logits = logits + self.spec.pivot_vote * (VOTE_SCALE * nearest - logits)
         return Outputs(logits, embedding, pivots, extra)
+
+    def unit_pivots(self) -> Tensor:
+        assert self.pivots is not None
+        return normalize(self.pivots[..., :-1] if self.spec.sums_pivots else self.pivots, dim=-1)
+
+    def trusting(self, trust: float) -> Heads:
+        """A copy in which the pivots keep this much of their vote."""
+        copied = copy.deepcopy(self)
+        assert copied.anchor is not None
+        copied.anchor.vote_share = trust * copied.anchor.vote_share
+        return copied
+
+    def _with_sums(self, logits: Tensor, embedding: Tensor, extra: Tensors) -> Outputs:
+        """Training sees the logits without the vote, so the classifier stays a model of the labels alone."""
+        assert self.anchor is not None and self.pivots is not None
+        vote = self.anchor.vote(embedding, self.pivots.detach())
+        voted = logits + self.anchor.vote_share * (vote - logits)
+        extra = extra | {"with_pivots": voted.detach()}
+        # A copy, as a sharded back end takes the parameter's memory back after `forward`.
+        return Outputs(logits if self.training else voted, embedding, self.unit_pivots(), extra, self.pivots.clone())
 
 
 class Network(nn.Module):
@@ -183,7 +234,7 @@ class Network(nn.Module):
         extra: ExtraHeads | None = None,
     ) -> Network:
         encoder = Encoder(spec, pretrained, dtype)
-        return Network(encoder, Heads(spec, encoder.width, dtype, extra))
+        return Network(encoder, Heads(spec, encoder.whitened_width, dtype, extra))
 
     def forward(self, images: Tensor) -> Outputs:
         return self.from_features(self.encoder(images))
@@ -230,6 +281,13 @@ def _from_stored_names(network: Network, state: Tensors, prefix: str, *_: Any) -
         for name in module.state_dict():
             if prefix + name in state:
                 state[f"{prefix}{part}.{name}"] = state.pop(prefix + name)
+
+
+def _centre_mean(maps: Tensor) -> Tensor:
+    """Under a Gaussian window. What a picture is of tends to be in its middle, and a plain mean drowns that."""
+    offsets = ((torch.arange(size, device=maps.device) + 0.5) / size - 0.5 for size in maps.shape[2:])
+    down, across = (((one / CENTRE_WIDTH).square() / -2).softmax(0) for one in offsets)
+    return (maps * (down[:, None] * across)).sum((2, 3))
 
 
 def _autocast(inputs: Tensor, dtype: torch.dtype) -> torch.autocast:

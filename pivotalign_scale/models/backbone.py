@@ -1,7 +1,9 @@
 """A backbone, timm's or the user's, with its starting weights: random, timm's own, or a file's."""
 
 import copy
+import math
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import timm
@@ -44,6 +46,23 @@ def outline(spec: NetworkSpec) -> nn.Module:
     """The backbone's layers and shapes, which take no memory. A user's own code may need real tensors."""
     with torch.device("cpu" if IMPORT_PATH.fullmatch(spec.backbone) else "meta"):
         return _create(spec, False)
+
+
+def spread_layers(spec: NetworkSpec) -> list[int]:
+    """Up to four blocks or stages, evenly spaced up to the last, if the backbone can give their maps."""
+    if IMPORT_PATH.fullmatch(spec.backbone):
+        return []
+    backbone: Any = outline(spec).eval()
+    count, size = len(getattr(backbone, "feature_info", ())), spec.preprocessing.size
+    layers = sorted({math.ceil(count * quarter / 4) - 1 for quarter in range(1, 5)})
+    try:
+        with torch.device("meta"):
+            _, maps = backbone.forward_intermediates(
+                torch.empty(1, 3, size, size), layers, norm=True, output_fmt="NCHW"
+            )
+    except AttributeError, AssertionError, IndexError, RuntimeError, TypeError:
+        return []
+    return layers if count and all(one.ndim == 4 for one in maps) else []
 
 
 def _create_own(spec: NetworkSpec) -> nn.Module:

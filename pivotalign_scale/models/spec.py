@@ -13,6 +13,8 @@ from pivotalign_scale.errors import UserError
 from pivotalign_scale.io.files import user_path
 from pivotalign_scale.models import timm_models  # noqa: F401  # It registers them with timm.
 
+LEAST_AXES, AXES_PER_CLASS, MOST_AXES = 256, 12, 1024
+
 
 class Preprocessing(BaseModel, frozen=True):
     """Evaluation's input: the whole image or its central square, resized to `size`, then normalised."""
@@ -45,12 +47,15 @@ class NetworkSpec(BaseModel, frozen=True):
     options: dict[str, Any]
     """Arguments for `timm.create_model`."""
     layers: list[int] = []
+    centre_pool: bool = False
     others: list[NetworkSpec] = []
     """Further backbones."""
     frozen_width: int
     """Width of the layer between a frozen backbone and the heads; 0 if the backbone trains."""
     whitened: bool = False
-    """Whether a fixed linear map comes between them."""
+    """Whether a square linear map comes between them."""
+    axes: int = 0
+    """Above 0, a linear map to at most this many directions does, and the heads have an anchor."""
     embedding: int
     """0 for a method with no projector, whose embedding is the normalised features."""
     projector: Literal["linear", "mlp"]
@@ -58,6 +63,8 @@ class NetworkSpec(BaseModel, frozen=True):
     """0 for a method with no pivots."""
     pivot_vote: float = 0.0
     """The pivots' share of the logits, outside training."""
+    sums_pivots: bool = False
+    """Whether a pivot is a sum of embeddings, followed by their mass. Otherwise only its direction counts."""
 
     @property
     def frozen(self) -> bool:
@@ -65,10 +72,21 @@ class NetworkSpec(BaseModel, frozen=True):
 
 
 def describe(
-    config: Config, classes: list[str], channels: int, *, projector: bool = True, pivots: bool = True, **storage: Any
+    config: Config,
+    classes: list[str],
+    channels: int,
+    *,
+    projector: bool = True,
+    pivots: bool = True,
+    sums_pivots: bool = False,
+    **storage: Any,
 ) -> NetworkSpec:
-    """The method says if it needs a `projector` and `pivots`. `storage` is the last three fields of `Preprocessing`."""
+    """The three flags are the method's, and `storage` is the last three fields of `Preprocessing`.
+
+    `model.layers` and `model.pivot_vote` count as off while they are `auto`.
+    """
     model, views = config.model, config.views
+    is_anchored, layers = model.freeze and model.anchor, [] if model.layers == "auto" else model.layers
     backbone = re.sub("(?<=^local-dir:).+", lambda folder: str(user_path(folder[0])), model.backbone)
     try:
         settings = timm.models.PretrainedCfg() if IMPORT_PATH.fullmatch(backbone) else _timm_settings(backbone)
@@ -96,14 +114,17 @@ def describe(
         ),
         backbone=backbone,
         options=options | model.options,
-        layers=model.layers,
+        layers=layers,
+        centre_pool=model.centre_pool and bool(layers),
         others=[describe(other, [], channels) for other in others],
         frozen_width=model.frozen_width if model.freeze else 0,
-        whitened=model.freeze and model.whiten,
-        embedding=model.embedding if projector or pivots else 0,
+        whitened=model.freeze and model.whiten and not is_anchored,
+        axes=min(max(LEAST_AXES, AXES_PER_CLASS * len(classes)), MOST_AXES) if is_anchored else 0,
+        embedding=model.embedding if projector or (pivots and not sums_pivots) else 0,
         projector=model.projector,
         pivots_per_class=model.pivots_per_class if pivots else 0,
-        pivot_vote=model.pivot_vote if pivots else 0,
+        pivot_vote=model.pivot_vote if pivots and model.pivot_vote != "auto" else 0,
+        sums_pivots=sums_pivots,
     )
 
 

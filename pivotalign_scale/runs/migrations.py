@@ -2,10 +2,16 @@
 
 from typing import Any
 
-FORMAT = 5
+FORMAT = 6
 DEFAULTS_BEFORE: dict[int, dict[str, Any]] = {
     4: {"views.eval_crop": 1.0},
     5: {"method.cluster_power": 1.0, "model.fit_positions": False, "model.whiten": False},
+    6: {
+        "model.anchor": False,
+        "model.centre_pool": False,
+        "model.layers": [],
+        "model.pivot_vote": 0.0,
+    },
 }
 """By the format that came with a change. For a key that was new then, the value that gives the earlier behaviour."""
 

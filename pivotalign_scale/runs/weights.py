@@ -96,6 +96,8 @@ def start_from(network: Network, run: str) -> None:
             f"model.init_from: {run} has another backbone ({earlier.spec.backbone} at "
             f"{earlier.spec.preprocessing.size} px). Use the same model.backbone and views.size."
         )
+    if network.spec.axes or earlier.spec.axes:  # Such heads read axes that follow from their own run's labels.
+        given = {name: value for name, value in given.items() if name.startswith(("backbone.", "others."))}
     places = {name: place for place, name in enumerate(earlier.spec.classes)}
     ours = [place for place, name in enumerate(network.spec.classes) if name in places]
     theirs = [places[network.spec.classes[place]] for place in ours]

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
@@ -29,12 +30,19 @@ MOST_SKIPPED_IN_A_ROW = 50
 
 @out_of_memory(TOO_LARGE)
 def train(
-    config: Config, *, stop_after: int | None = None, ranks: Ranks | None = None, force: bool = False
+    config: Config,
+    *,
+    stop_after: int | None = None,
+    ranks: Ranks | None = None,
+    force: bool = False,
+    started: float | None = None,
 ) -> dict[str, Any]:
     """Train, resume or just report the run in `config.run_dir`, and return its summary.
 
-    Raises `Stopped` after saving, on a signal or at step `stop_after`.
+    Raises `Stopped` after saving, on a signal or at step `stop_after`. `started` is the job's start, by
+    `time.perf_counter`, if that was before this call.
     """
+    started = started or time.perf_counter()
     ranks = ranks or Ranks.join(config.train.timeout_s)
     with ranks.together():
         if ranks.is_main:
@@ -56,12 +64,12 @@ def train(
         if summary:
             ranks.say(f"{folder.path} has already finished. Set a new run_dir to train again.")
         else:
-            summary = _train(setup, folder, stop_after)
+            summary = _train(setup, folder, stop_after, started)
     ranks.say(_describe_result(summary, folder))
     return summary
 
 
-def _train(setup: Setup, folder: RunFolder, stop_after: int | None) -> dict[str, Any]:
+def _train(setup: Setup, folder: RunFolder, stop_after: int | None, started: float) -> dict[str, Any]:
     ranks, logger = setup.ranks, None
     checkpoint, source = _resume_point(setup, folder)
     ranks.say("\n".join([*_introduction(setup, first := checkpoint.step if checkpoint else 0), *setup.notes]))
@@ -80,7 +88,7 @@ def _train(setup: Setup, folder: RunFolder, stop_after: int | None) -> dict[str,
         with ranks.together():
             folder.check_visible(ranks.rank)
         _take_steps(trainer, folder, logger, first, stop_after)
-        summary, weights = _summary(trainer, folder), trainer.final_weights()
+        summary, weights = _summary(trainer, folder, started), trainer.final_weights()
         with ranks.together():
             if logger:
                 keep_final_weights(folder, weights)
@@ -205,14 +213,17 @@ def _introduction(setup: Setup, first_step: int) -> list[str]:
     return lines
 
 
-def _summary(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
+def _summary(trainer: Trainer, folder: RunFolder, started: float) -> dict[str, Any]:
     """Scores the final model. All ranks must call it, and all get the same answer."""
-    setup, ranks, train, score = trainer.setup, trainer.ranks, trainer.config.train, trainer.evaluate()
+    setup, ranks, train, check = trainer.setup, trainer.ranks, trainer.config.train, trainer.fall_back_if_need_be()
+    score, alone = trainer.evaluate(), check and trainer.evaluate(labels_only=True)
     scored = score.eval_images if score else 0
     rows = ranks.collect(folder.metrics() if ranks.is_main else [])[0]
     seconds = sum(row["seconds"] for row in rows)
     return {
         **{key: getattr(score, key, None) for key in ("top1", "top1_interval", "balanced_top1")},
+        "labels_only_top1": alone.top1 if alone else None,
+        "label_check": check and check._asdict() | {"trust": check.trust},
         "eval_images": scored,
         "steps": train.steps,
         "world_size": ranks.size,
@@ -220,6 +231,7 @@ def _summary(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
         "precision": train.precision,
         "images_per_s": sum(row["steps"] for row in rows) * trainer.views_per_step / seconds,
         "train_seconds": seconds,
+        "job_seconds": ranks.collect(time.perf_counter() - started)[0],
         "peak_memory_gb": max(ranks.collect(peak_memory_gb(ranks.device))),
         "skipped_steps": sum(row["skipped_steps"] for row in rows),
         "corrupt_images": len(set().union(*ranks.collect(trainer.loader.corrupt))),
@@ -239,6 +251,14 @@ def _describe_result(summary: dict[str, Any], folder: RunFolder) -> str:
         lines = [
             f"Top-1 {summary['top1']:.2f}% (95% interval {low:.1f} to {high:.1f}) on {summary['eval_images']:,} images."
         ]
+    if (alone := summary.get("labels_only_top1")) is not None:
+        lines.append(f"The labels alone give {alone:.2f}%.")
+    if check := summary.get("label_check"):
+        kept = f" So they keep only {check['trust']:.0%} of their vote." if check["trust"] < 1 else ""
+        lines.append(
+            f"Of {check['checked']:,} labelled images, each judged without its label, the pivots put "
+            f"{check['mended']:,} right and {check['spoilt']:,} wrong.{kept}"
+        )
     for key, what in [
         ("skipped_steps", "steps were skipped as not finite"),
         ("corrupt_images", "pool images did not decode and were replaced"),
@@ -246,4 +266,7 @@ def _describe_result(summary: dict[str, Any], folder: RunFolder) -> str:
     ]:
         if summary[key]:
             lines.append(f"{summary[key]:,} {what}.")
-    return "\n".join([*lines, f"Trained for {summary['train_seconds']:,.0f} s. The model is in {folder.path}."])
+    took = f"Trained for {summary['train_seconds']:,.0f} s"
+    if whole := summary.get("job_seconds"):
+        took += f"; the whole job took {whole:,.0f} s"
+    return "\n".join([*lines, f"{took}. The model is in {folder.path}."])

@@ -86,7 +86,7 @@ def forward_flops(network: Network) -> int:
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         for module in model.modules():  # A pivot vote is no part of training.
             module.training = isinstance(module, Heads)
-        model(torch.zeros(1, network.encoder.width) if network.spec.frozen else torch.zeros(1, 3, size, size))
+        model(torch.zeros(1, network.encoder.whitened_width) if network.spec.frozen else torch.zeros(1, 3, size, size))
     return counter.get_total_flops()
 
 

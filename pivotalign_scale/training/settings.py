@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sysconfig
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,14 +15,30 @@ from pivotalign_scale.config import FROZEN_ONLY, Config, Resolved
 from pivotalign_scale.config.imports import IMPORT_PATH
 from pivotalign_scale.config.recipes import set_by_user, validate
 from pivotalign_scale.data.labels import FORMS
+from pivotalign_scale.data.shards import Dataset
 from pivotalign_scale.distributed import Ranks
 from pivotalign_scale.errors import UserError
+from pivotalign_scale.frozen import cached_views
 from pivotalign_scale.methods import METHODS, method_settings
 from pivotalign_scale.methods.base import DataInfo, Method
-from pivotalign_scale.models.backbone import outline
-from pivotalign_scale.models.spec import NetworkSpec
+from pivotalign_scale.models.backbone import outline, spread_layers
+from pivotalign_scale.models.spec import NetworkSpec, describe
 
 STEPS_WORTH_COMPILING = 10_000
+
+
+def network_spec(config: Config, method: type[Method], classes: list[str], dataset: Dataset) -> NetworkSpec:
+    def described(**values: Any) -> NetworkSpec:
+        own = config.model_copy(update={"model": config.model.model_copy(update=values)})
+        heads = {"projector": method.uses_projector, "pivots": method.uses_pivots, "sums_pivots": method.sums_pivots}
+        return describe(own, classes, dataset.channels, **heads, **dataset.storage)
+
+    spec, values = described(), dict[str, Any]()
+    if config.model.layers == "auto" and spec.axes:
+        values["layers"] = spread_layers(spec)
+    if config.model.pivot_vote == "auto" and method.sums_pivots:
+        values["pivot_vote"] = 0.5
+    return described(**values) if values else spec
 
 
 def resolve(config: Config, method: type[Method], data: DataInfo, spec: NetworkSpec, ranks: Ranks) -> Resolved:
@@ -35,6 +52,9 @@ def resolve(config: Config, method: type[Method], data: DataInfo, spec: NetworkS
     settings["train"] |= {"steps": steps, "backend": backend, "precision": _precision(config, spec, ranks)}
     settings["train"]["compile"] = _compile(train.compile, steps, backend, ranks)
     settings["views"]["size"] = spec.preprocessing.size
+    settings["model"] |= {
+        key: getattr(spec, key) for key in ("layers", "pivot_vote") if settings["model"][key] == "auto"
+    }
     own = method_settings(method, config, method.auto(config, data))
     name = next((name for name, built_in in METHODS.items() if built_in is method), config.method.name)
     settings["method"] = {"name": name, **own.model_dump(mode="json")}
@@ -46,13 +66,19 @@ def without_effect(given: Config, config: Resolved, method: type[Method], spec: 
     model, views, name = config.model, config.views, config.method.name
     own = method.Settings(**config.method.model_dump(exclude={"name"}))
     strong = "operations operations_per_view cutout jitter jitter_chance grey_chance blur_chance custom"
+    weak = "crop padding min_area weak_min_area flip vertical_flip quarter_turns"
     has_strong, is_own = spec.whitened or "strong" in method.views, IMPORT_PATH.fullmatch(model.backbone)
+    has_no_views = model.freeze and not cached_views(config, method.views)
     rules = [
         (True, f"{name} has no such setting", "method", " ".join(given.method.model_fields_set - {"name", *dict(own)})),
         *((True, reason, "method", key) for key, reason in own.unused().items()),
         (not spec.embedding, f"{name} has no projector", "model", "embedding projector"),
         (not spec.pivots_per_class, f"{name} has no pivots", "model", "pivots_per_class pivot_vote"),
         (not has_strong, f"{name} has no strong view", "views", strong),
+        (has_no_views, f"{name} takes each image as it is", "views", weak),
+        (has_no_views, f"{name} takes each image as it is", "model", "frozen_views"),
+        (spec.axes, "model.anchor is true", "model", "whiten"),
+        (not spec.layers, "model.layers is empty", "model", "centre_pool"),
         (
             not model.freeze,
             "the backbone trains",

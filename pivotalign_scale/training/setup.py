@@ -1,6 +1,7 @@
 """From a config to a run that is ready to take steps: first its settings and data, then its network and loader."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +24,18 @@ from pivotalign_scale.evaluation import Predictor, join
 from pivotalign_scale.evaluation.scores import Evaluation, evaluation_set, score, unseen
 from pivotalign_scale.frozen import FeatureLoader
 from pivotalign_scale.frozen.extraction import Features
+from pivotalign_scale.frozen.fallback import LabelCheck, check_on_labels
 from pivotalign_scale.frozen.fitting import fit_positions
 from pivotalign_scale.methods import find_method
 from pivotalign_scale.methods.base import DataInfo
 from pivotalign_scale.models import Heads, Network, Tensors, to_device
-from pivotalign_scale.models.spec import describe
 from pivotalign_scale.runs import RunFolder, RunRecord
 from pivotalign_scale.runs.provenance import as_known, seen_keys, starting_run
 from pivotalign_scale.runs.resuming import Description, restart_step, run_to_go_on_from, with_earlier_defaults
 from pivotalign_scale.runs.weights import fitted_weights, fixed_weights, starting_network
 from pivotalign_scale.training.footprint import check_memory
 from pivotalign_scale.training.profiling import forward_flops, step_flops
-from pivotalign_scale.training.settings import resolve, without_effect
+from pivotalign_scale.training.settings import network_spec, resolve, without_effect
 from pivotalign_scale.training.step import TrainStep
 
 
@@ -46,12 +47,11 @@ class Setup:
         launcher.check_world_size(ranks.size)
         _check_batch_size(given.train.batch_size, ranks)
         with ranks.together():
-            self.method = method = find_method(given)
             config = with_earlier_defaults(given)
+            self.method = method = find_method(config)
             self.dataset, self.choice, self.notes = dataset, choice, _ = _open_data(config)
             self.evaluation, left_out = unseen(evaluation_set(dataset, choice.arrays()), choice.seen)
-            heads = {"projector": method.uses_projector, "pivots": method.uses_pivots}
-            self.spec = describe(config, choice.classes, dataset.channels, **heads, **dataset.storage)
+            self.spec = network_spec(config, method, choice.classes, dataset)
             model = config.model
             if model.freeze and not (model.pretrained or model.init_from or IMPORT_PATH.fullmatch(model.backbone)):
                 raise UserError(
@@ -127,6 +127,8 @@ def _what_changed(config: Config, known: Dataset, earlier: RunFolder) -> str:
 
 class Trainer:
     loader: Loader
+    trust = 1.0
+    """How much of their vote the pivots keep."""
 
     def __init__(self, setup: Setup, source: RunFolder | None = None) -> None:
         """`source` is the run whose checkpoint will be loaded."""
@@ -162,19 +164,34 @@ class Trainer:
         true_labels = np.where(setup.choice.is_seen, -1, setup.dataset.pool.labels).astype(np.int32)
         self.step = TrainStep(config, network.trained_part(), method, torch.from_numpy(true_labels), ranks)
 
-    def evaluate(self) -> Evaluation | None:
+    def evaluate(self, *, labels_only: bool = False) -> Evaluation | None:
         """Of the averaged model. All ranks must call it, and all get the same answer."""
         if not (images := self.setup.evaluation):
             return None
-        with self.step.ema.whole() as model:
+        with self._averaged(0 if labels_only else self.trust) as model:
             predictor = Predictor(self._as_network(model), self.ranks, self.workers, self.features)
             predictions = join(predictor.over_split(images.split, images.ids))
         return score(predictions, images, self.setup.spec.classes) if predictions.keys else None
 
+    def fall_back_if_need_be(self) -> LabelCheck | None:
+        """Sets how far the pivots are trusted from here on. All ranks must call it."""
+        if not (self.setup.spec.sums_pivots and isinstance(self.loader, FeatureLoader)):
+            return None
+        with self._averaged(1) as heads:
+            check = check_on_labels(heads, *self.loader.labelled_directions(), self.setup.data.unlabelled)
+        check = self.ranks.collect(check)[0]
+        self.trust = check.trust
+        return check
+
     def final_weights(self) -> Tensors:
         """All ranks must call it, and the main one gets them."""
-        with self.step.ema.whole() as model:
+        with self._averaged(self.trust) as model:
             return self.fixed | model.state_dict() if self.ranks.is_main else {}
+
+    @contextmanager
+    def _averaged(self, trust: float) -> Iterator[Any]:
+        with self.step.ema.whole() as model:
+            yield model.trusting(trust) if isinstance(model, Heads) and model.spec.sums_pivots else model
 
     def _load_features(self, network: Network, fit: bool) -> Loader:
         setup, ranks, workers = self.setup, self.ranks, self.workers

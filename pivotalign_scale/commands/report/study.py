@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from torch.nn.functional import normalize
 
 from pivotalign_scale.commands.run import Run
 from pivotalign_scale.data.shards import Dataset
@@ -44,8 +43,8 @@ class Subject:
 
     def load(self, ranks: Ranks) -> None:
         self.run = Run(self.folder.path, ranks)
-        if (pivots := self.run.network.heads.pivots) is not None:
-            self.pivots = normalize(pivots.detach(), dim=-1).cpu().numpy()[self._numbers.argsort()]
+        if (heads := self.run.network.heads).pivots is not None:
+            self.pivots = heads.unit_pivots().detach().cpu().numpy()[self._numbers.argsort()]
 
     def look_at(self, dataset: Dataset, pool_ids: np.ndarray, scored: EvaluationSet | None) -> None:
         if self.run is None:
