@@ -23,6 +23,8 @@ from benchmarks import peer
 from benchmarks.timing import ROOT, save
 
 BUDGET_S = 520
+# The limits are a GPU's. Two cores need this many times as long, even for the small stages.
+REHEARSAL_SLACK = 5
 SMALL = ["--rounds", "1", "--set", "train.batch_size=2", "train.unlabelled_ratio=1", "method.bank_size=64"]
 
 
@@ -117,12 +119,13 @@ def main() -> None:
     if not (arguments.rehearse or torch.cuda.is_available()):
         parser.error("there is no GPU; --rehearse runs on CPU")
 
-    deadline = time.monotonic() + BUDGET_S
+    slack = REHEARSAL_SLACK if arguments.rehearse else 1
+    deadline = time.monotonic() + slack * BUDGET_S
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     results: dict[str, Any] = {"device": device, "torch": torch.__version__, "cores": os.cpu_count()}
     for name, limit, command in stages(arguments):
         if name in (arguments.stages or [name]):
-            results[name] = run_stage(command, max(0, min(limit, deadline - time.monotonic())))
+            results[name] = run_stage(command, max(0, min(slack * limit, deadline - time.monotonic())))
             save(results, arguments.out / "gpu.json")
             print(f"## {name}: {results[name]['status']}\n{results[name]['output']}", flush=True)
     sys.exit(any(isinstance(result, dict) and result["status"] != "done" for result in results.values()))

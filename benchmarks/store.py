@@ -1,8 +1,8 @@
-"""A frozen run's own memory, start-up and speed on millions of stored rows. It needs Linux, and 4 kB of disk a row.
+"""A frozen run's own memory, start-up and speed on millions of stored rows. It needs Linux, and 14 kB of disk a row.
 
-    python -m benchmarks.store [key=value ...] [--images 2000000] [--classes 10] [--steps 5000] [--work FOLDER]
+    python -m benchmarks.store [key=value ...] [--images 1000000] [--classes 10] [--steps N] [--work FOLDER]
 
-The store is filled with random rows of DINOv2-S's width, under the set's real keys, so no image is read. Then
+The store is filled with random rows as wide as the recipe's, under the set's real keys, so no image is read. Then
 `pivotalign train` runs in a new process. Its own memory is the anonymous part of what is resident, sampled every 10 ms.
 The rest is pages of mapped files, which the ranks of a node share and the kernel takes back at need.
 """
@@ -30,17 +30,17 @@ from pivotalign_scale.frozen.store import FeatureStore
 from pivotalign_scale.runs import RunFolder
 from pivotalign_scale.training.setup import Setup, Trainer
 
-WIDTH = 384
+WIDTH = 9 * 384
 LABELS_PER_CLASS = 4
 SAMPLE_EVERY_S = 0.01
 
 
 class StandIn(nn.Module):
-    """As wide as DINOv2-S, and with about as many weights."""
+    """As wide as the recipe's layers of DINOv2-S, and with about as many weights."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.weights = nn.Parameter(torch.ones(57_000, WIDTH))
+        self.weights = nn.Parameter(torch.ones(6400, WIDTH))
 
     def forward(self, pixels: Tensor) -> Tensor:
         return pixels.flatten(1)[:, :WIDTH]
@@ -80,11 +80,14 @@ def watch_training(settings: list[str], run: RunFolder) -> dict[str, float]:
     return {
         **{f"own_gb_in_{phase}": peak / 1e9 for phase, peak in own.items()},
         "start_up_s": start_up_s,
+        "job_s": summary["job_seconds"],
         "steps_per_s": summary["steps"] / summary["train_seconds"],
     }
 
 
-def measure(images: int, classes: int, steps: int, overrides: list[str], work: Path | None = None) -> dict[str, Any]:
+def measure(
+    images: int, classes: int, steps: int | str, overrides: list[str], work: Path | None = None
+) -> dict[str, Any]:
     shards = math.ceil(images / storage.SHARD_IMAGES)
     with tempfile.TemporaryDirectory(dir=work) as name:
         folder = Path(name).resolve()
@@ -103,7 +106,7 @@ def measure(images: int, classes: int, steps: int, overrides: list[str], work: P
             "rows": rows,
             "classes": classes,
             "store_gb": sum(path.stat().st_size for path in folder.glob("cache/**/*.safetensors")) / 1e9,
-            "passes": steps * train.batch_size * train.unlabelled_ratio / rows,
+            "passes": train.steps * train.batch_size * train.unlabelled_ratio / rows,
             **figures,
         }
 
@@ -111,9 +114,9 @@ def measure(images: int, classes: int, steps: int, overrides: list[str], work: P
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--images", type=int, default=2_000_000, help="rounded up to whole shards")
+    parser.add_argument("--images", type=int, default=1_000_000, help="rounded up to whole shards")
     parser.add_argument("--classes", type=int, default=10)
-    parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--steps", default="auto")
     parser.add_argument("--work", type=Path, help="an existing folder on a real disk (default: the temporary one)")
     print(json.dumps(measure(**vars(parser.parse_args())), indent=2))
 

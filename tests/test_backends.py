@@ -50,8 +50,8 @@ TIMM_BACKBONES = ["test_resnet", "test_efficientnet"]
 
 
 def frozen(one_process):
-    start = f"model={{freeze: true, whiten: true, init_from: {one_process}/plain}}"
-    return [*SMOOTH, start, f"data.cache_dir={one_process}", "method.threshold=0.12"]
+    start = f"model={{freeze: true, init_from: {one_process}/plain}}"
+    return [*SMOOTH, start, f"data.cache_dir={one_process}", "train.micro_batch=2"]
 
 
 @pytest.fixture(scope="module")

@@ -63,6 +63,16 @@ def test_each_back_end_trains_and_resumes_over_nccl(digits, eager, tmp_path, bac
     assert_close(tmp_path, eager)
 
 
+def test_a_frozen_run_agrees_with_the_cpu(digits, eager, tmp_path):
+    frozen = *SMOOTH, f"model={{freeze: true, init_from: {eager}}}", "train.steps=100"
+    gpu, cpu = (
+        train(tiny(digits, tmp_path / name, *frozen, f"data.cache_dir={tmp_path}/{name}-cache"), ranks=ranks)
+        for name, ranks in (("gpu", None), ("cpu", Ranks()))
+    )
+    for key in "top1", "labels_only_top1":
+        assert gpu[key] == pytest.approx(cpu[key], abs=3)
+
+
 def test_compiled_equals_eager(digits, eager, tmp_path):
     before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     train(tiny(digits, tmp_path, *SMOOTH, "train.compile=true"))

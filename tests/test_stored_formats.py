@@ -83,3 +83,28 @@ def test_an_unfinished_frozen_run_of_format_5_on_a_set_that_has_grown(tmp_path, 
     assert first[1:] == ("cat", pytest.approx(0.98924, abs=1e-4), 2)
     assert train("run/config.yaml")["top1"] == 100
     torch.testing.assert_close(runs.weights("run"), load_file("finished.safetensors"), atol=0.002, rtol=0.002)
+
+
+def test_an_unfinished_anchored_run_of_format_6(tmp_path, monkeypatch):
+    """It reads two layers of a transformer, whose starting weights and features are gone."""
+    monkeypatch.chdir(shutil.copytree(runs.ROOT / "tests/fixtures", tmp_path / "copy") / "format_6")
+    pool = open_dataset("../format_5/shards").pool
+    (first,) = load("run").predict(pool.read(pool.names().index("0")))
+    assert first[1:] == ("cat", pytest.approx(0.98889, abs=1e-4), 1)
+    assert train("run/config.yaml")["labels_only_top1"] == 100
+    torch.testing.assert_close(runs.weights("run"), load_file("finished.safetensors"), atol=0.002, rtol=0.002)
+
+
+def test_the_frozen_recipe_goes_on_with_a_run_that_it_began_before_the_anchor(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(runs.ROOT / "tests/fixtures/format_5", tmp_path / "copy"))
+    settings = [
+        "run_dir=run",
+        "data={root: shards, cache_dir: cache}",
+        "views.size=8",
+        "model={backbone: small_cnn, pretrained: false, init_from: start, frozen_width: 8, embedding: 4}",
+        "model.options.width=2",
+        "method.bank_size=12",
+        "train={steps: 10, batch_size: 2, unlabelled_ratio: 2, precision: fp32, trackers: []}",
+    ]
+    train("frozen", settings)
+    torch.testing.assert_close(runs.weights("run"), load_file("finished.safetensors"), atol=0.002, rtol=0.002)

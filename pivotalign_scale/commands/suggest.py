@@ -98,7 +98,8 @@ def _choose(
 ) -> dict[int, Prediction]:
     rng, most = np.random.default_rng(run.config.seed), max(LEAST_CANDIDATES, CANDIDATES_A_CHOICE * count)
     ids = np.union1d(rng.permutation(free)[:most], rng.permutation(labelled)[:most])
-    results = run.over_split(dataset, dataset.pool, ids, "features")
+    # A projector's embedding has lost what differs within a class. Pivots that are sums need none.
+    results = run.over_split(dataset, dataset.pool, ids, "embedding" if run.network.spec.sums_pivots else "features")
     rows = choose(results, np.isin(results.keys, labelled), count)
     guesses = list(predictions(results, [names[i] for i in results.keys], run.classes))
     return {results.keys[row]: guesses[row] for row in rows}

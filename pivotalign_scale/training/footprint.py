@@ -22,6 +22,7 @@ from pivotalign_scale.data.crops import batch_size_for
 from pivotalign_scale.data.sampler import WINDOW
 from pivotalign_scale.distributed import DTYPES, Ranks
 from pivotalign_scale.errors import UserError
+from pivotalign_scale.frozen import cached_views
 from pivotalign_scale.frozen.store import IMAGES_PER_PART
 from pivotalign_scale.models.backbone import outline
 from pivotalign_scale.models.spec import NetworkSpec
@@ -81,6 +82,7 @@ def needs(config: Resolved, spec: NetworkSpec, backbone: Backbone, views: tuple[
     on_cpu = ranks.device.type == "cpu"
     lanes = train.batch_size // ranks.size
     pivots, width = classes * spec.pivots_per_class, spec.frozen_width
+    pivot_length = min(spec.axes, backbone.features) if spec.sums_pivots else spec.embedding
     copies = FLOAT * (COPIES_OF_WEIGHTS if on_cpu and train.backend == "ddp" else 1)
     at_once = batch_size_for(spec.preprocessing.size, ranks.device) if frozen and on_cpu else 1
     order = 2 * train.batch_size * (1 + train.unlabelled_ratio) + (0 if frozen else lanes * WINDOW)
@@ -89,10 +91,10 @@ def needs(config: Resolved, spec: NetworkSpec, backbone: Backbone, views: tuple[
         Need(FLOAT * 2 * at_once * backbone.largest, "the backbone's pass over an image", ("views.size",)),
         Need((FLOAT if frozen else copies) * backbone.weights, "the backbone", ("model.backbone",)),
         Need(copies * backbone.features * spec.embedding, "the projector", ("model.embedding",)),
-        Need(copies * pivots * spec.embedding, "the pivots", ("model.pivots_per_class", "model.embedding")),
+        Need(copies * pivots * pivot_length, "the pivots", ("model.pivots_per_class", "model.embedding")),
         Need(copies * width * (backbone.features + classes), "the hidden layer", ("model.frozen_width",)),
     ]
-    if frozen:
+    if frozen and cached_views(config, views):
         part = torch.bfloat16.itemsize * IMAGES_PER_PART * 2 * config.model.frozen_views * backbone.features
         always.append(Need(part, "the frozen features", ("model.frozen_views",)))
     return always + (_step_needs(config, spec, backbone, len(views) - 1, lanes) if on_cpu else [])
@@ -115,6 +117,9 @@ def _step_needs(
         Need(number * 3 * learning * spec.frozen_width, "the hidden layer's outputs", ("model.frozen_width", *BATCH)),
         Need(FLOAT * 4 * learning * spec.embedding, "the embeddings", ("model.embedding", *BATCH)),
     ]
+    if spec.sums_pivots:
+        shares = lanes * ratio * classes * spec.pivots_per_class
+        parts.append(Need(FLOAT * 3 * shares, "the similarities to the pivots", ("model.pivots_per_class", *BATCH)))
     if asked := method.get("bank_size"):
         # A bank holds whole steps, so a large batch enlarges it.
         least = train.batch_size * (1 + ratio)

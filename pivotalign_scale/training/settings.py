@@ -43,10 +43,9 @@ def network_spec(config: Config, method: type[Method], classes: list[str], datas
 
 def resolve(config: Config, method: type[Method], data: DataInfo, spec: NetworkSpec, ranks: Ranks) -> Resolved:
     train, settings = config.train, config.model_dump()
-    # Ten passes over the pool and the labels, and time for every class to form.
-    passes = max(
-        10 * data.unlabelled // (train.batch_size * train.unlabelled_ratio), 10 * len(data.labels) // train.batch_size
-    )
+    # Ten passes over the pool and the labels, and time for every class to form. A sum needs each image only once.
+    unlabelled = data.unlabelled * (1 if method.sums_pivots else 10)
+    passes = max(unlabelled // (train.batch_size * train.unlabelled_ratio), 10 * len(data.labels) // train.batch_size)
     steps = max(1000, 25 * data.classes, passes) if train.steps == "auto" else train.steps
     backend = launcher.asked_backend() if train.backend == "auto" else train.backend
     settings["train"] |= {"steps": steps, "backend": backend, "precision": _precision(config, spec, ranks)}
