@@ -91,7 +91,7 @@ def test_the_labels_only_score_is_that_of_a_supervised_run(blobs, default, tmp_p
 def test_pivots_that_the_labels_contradict_lose_their_vote(blobs, tmp_path, capsys, monkeypatch):
     misled = "data.labels=45", "method.class_prior=[1, 1, 100]"
     summary = run(blobs, tmp_path / "guarded", *misled)
-    assert summary["label_check"]["trust"] < 0.01 and "So they keep only 0% of their vote" in capsys.readouterr().out
+    assert summary["label_check"]["trust"] < 0.01 and "so they keep only 0% of their vote" in capsys.readouterr().out
     assert summary["top1"] == pytest.approx(summary["labels_only_top1"], abs=1)
     assert pa.load(tmp_path / "guarded").evaluate().top1 == pytest.approx(summary["top1"])
     monkeypatch.setattr(LabelCheck, "trust", 1.0)
@@ -213,8 +213,9 @@ def test_the_layers_are_weighed_on_several_labels_of_each_class_taken(classes, e
 
 
 def test_the_tempered_prior_opposes_only_small_differences_between_many_classes():
-    for uneven in torch.tensor([0.52, 0.48]), normalize(0.7 ** torch.arange(10), p=1, dim=0):
+    for uneven in torch.tensor([0.34, 0.33, 0.33]), normalize(0.7 ** torch.arange(10), p=1, dim=0):
         torch.testing.assert_close(_tempered(uneven), normalize(uneven.sqrt(), p=1, dim=0))
     even = normalize(torch.linspace(1, 1.1, 10), p=1, dim=0)
     torch.testing.assert_close(_tempered(even), normalize(1 / even, p=1, dim=0))
+    assert _tempered(torch.tensor([0.7, 0.3])).tolist() == pytest.approx([0.7, 0.3])
     assert _tempered(torch.full((10,), 0.1)).tolist() == pytest.approx([0.1] * 10)

@@ -77,7 +77,8 @@ def _shrunk(frequencies: Tensor) -> tuple[Tensor, Tensor]:
 
 def _tempered(frequencies: Tensor) -> Tensor:
     """The square root, unless many classes are all about as frequent. What then parts them is error, and is opposed."""
-    classes = len(frequencies)
+    if (classes := len(frequencies)) == 2:
+        return frequencies  # A regression can hide a small class between others, but not beside a single one.
     # James and Stein's factor, by which three classes or fewer never count as even.
     chance = EVEN_DEVIATION**2 * (classes - 3) / (classes - 1)
     return _shares(frequencies ** (1 - (chance / frequencies.log().var().clamp_min(1e-12)).clamp(0.5, 2)))

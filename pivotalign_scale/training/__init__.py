@@ -253,11 +253,11 @@ def _describe_result(summary: dict[str, Any], folder: RunFolder) -> str:
         ]
     if (alone := summary.get("labels_only_top1")) is not None:
         lines.append(f"The labels alone give {alone:.2f}%.")
-    if check := summary.get("label_check"):
-        kept = f" So they keep only {check['trust']:.0%} of their vote." if check["trust"] < 1 else ""
+    # Only bad news, as the check leans towards the pivots.
+    if (check := summary.get("label_check")) and check["trust"] < 1:
         lines.append(
-            f"Of {check['checked']:,} labelled images, each judged without its label, the pivots put "
-            f"{check['mended']:,} right and {check['spoilt']:,} wrong.{kept}"
+            f"The pivots put {check['spoilt']:,} of {check['checked']:,} labelled images wrong and {check['mended']:,} "
+            f"right, so they keep only {check['trust']:.0%} of their vote."
         )
     for key, what in [
         ("skipped_steps", "steps were skipped as not finite"),
