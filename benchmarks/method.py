@@ -38,7 +38,8 @@ def method_alone(config: Config, data: DataInfo, ranks: Ranks) -> Any:
     kind = find_method(config)
     own = method_settings(kind, config, kind.auto(config, data)).model_dump(mode="json")
     settings = config.model_copy(update={"method": MethodConfig(name=config.method.name, **own)})
-    resolved = with_values(settings, {"train.backend": "ddp", "train.compile": False}, Resolved)
+    unused = {"train.backend": "ddp", "train.compile": False, "model.layers": [], "model.pivot_vote": 0}
+    resolved = with_values(settings, unused, Resolved)
     return kind(resolved, data, ranks).to(ranks.device)
 
 

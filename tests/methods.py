@@ -10,6 +10,7 @@ from pivotalign_scale.data.loader import Batch
 from pivotalign_scale.distributed import Ranks
 from pivotalign_scale.methods.base import DataInfo
 from pivotalign_scale.models import Outputs
+from pivotalign_scale.models.anchor import with_mass
 
 YES = torch.tensor(True)
 
@@ -21,7 +22,7 @@ def unit(*shape, dtype=torch.float64):
 def make_method(classes, batch=4, ratio=3, embedding=8, freeze=True, known=None, ids=None, **method):
     """`known` are the labels of the images `ids`. By default those are the pool's first, and one of each class."""
     config = Config(
-        method={"class_prior": "uniform", **method},
+        method={"name": "pivotalign", "class_prior": "uniform", **method},
         views={"size": 8},
         model={"embedding": embedding, "freeze": freeze},
         train={"batch_size": batch, "unlabelled_ratio": ratio, "steps": 1000, "precision": "fp32"},
@@ -36,7 +37,8 @@ def random_outputs(classes, batch=4, ratio=3, sharpness=10.0, dtype=torch.float3
 
     def view(count):
         logits = sharpness * torch.randn(count, classes, dtype=dtype)
-        return Outputs(logits.requires_grad_(), unit(count, 8, dtype=dtype).requires_grad_(), pivots)
+        embeddings, extra = unit(count, 8, dtype=dtype).requires_grad_(), {"with_pivots": logits.detach()}
+        return Outputs(logits.requires_grad_(), embeddings, pivots, extra, with_mass(pivots))
 
     outputs = {"labelled": view(batch), "strong": view(batch * ratio), "second_strong": view(batch * ratio)}
     return outputs, view(batch * ratio).detach(), torch.randint(classes, (batch,))

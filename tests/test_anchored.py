@@ -9,6 +9,7 @@ from torch.nn.functional import normalize, one_hot
 
 import pivotalign_scale as pa
 from pivotalign_scale.config.recipes import load_config
+from pivotalign_scale.data.shards import open_dataset
 from pivotalign_scale.distributed import Ranks
 from pivotalign_scale.frozen.fallback import LabelCheck
 from pivotalign_scale.frozen.reduction import MOST_LABELS, enough_labels, part_weights, reduction
@@ -67,7 +68,7 @@ def test_the_pool_helps_and_the_pivots_learn_its_shares_from_balanced_labels(def
     summary = default.summary()
     assert default.config().method.name == "anchored"
     assert summary["top1"] > summary["labels_only_top1"] + 5
-    assert summary["label_check"]["trust"] == 1 and summary["job_seconds"] > summary["train_seconds"]
+    assert summary["label_check"]["trust"] > 0.5 and summary["job_seconds"] > summary["train_seconds"]
     # Alignment gives the doubtful images a little to the smaller classes.
     assert weights(default.path)["pivots"][:, :, -1].sum(1).tolist() == pytest.approx(SHARES, abs=0.08)
 
@@ -91,7 +92,10 @@ def test_the_labels_only_score_is_that_of_a_supervised_run(blobs, default, tmp_p
 def test_pivots_that_the_labels_contradict_lose_their_vote(blobs, tmp_path, capsys, monkeypatch):
     misled = "data.labels=45", "method.class_prior=[1, 1, 100]"
     summary = run(blobs, tmp_path / "guarded", *misled)
-    assert summary["label_check"]["trust"] < 0.01 and "so they keep only 0% of their vote" in capsys.readouterr().out
+    assert (
+        summary["label_check"]["trust"] < 0.01
+        and "0% of their vote, as the labelled images contradict" in capsys.readouterr().out
+    )
     assert summary["top1"] == pytest.approx(summary["labels_only_top1"], abs=1)
     assert pa.load(tmp_path / "guarded").evaluate().top1 == pytest.approx(summary["top1"])
     monkeypatch.setattr(LabelCheck, "trust", 1.0)
@@ -100,12 +104,28 @@ def test_pivots_that_the_labels_contradict_lose_their_vote(blobs, tmp_path, caps
 
 def test_trust_falls_only_with_evidence():
     tallies = (0, 0), (3, 0), (0, 1), (5, 5), (0, 4), (1, 9)
-    assert [LabelCheck(50, *tally).trust for tally in tallies] == pytest.approx([1, 1, 1, 1, 2 / 16, 22 / 1024])
+    assert [LabelCheck(50, 9, *tally).trust for tally in tallies] == pytest.approx([1, 1, 1, 1, 2 / 16, 22 / 1024])
+    assert [LabelCheck(50, lead, 0, 0).trust for lead in (-1, 1, 2.5, 4, None)] == [0, 0, 0.5, 1, 1]
+
+
+def test_labels_that_say_nothing_leave_the_pivots_no_vote(blobs, tmp_path, capsys):
+    names = open_dataset(blobs).pool.names()
+    drawn = np.random.default_rng(0).permutation(len(names))[:60]
+    (table := tmp_path / "labels.csv").write_text("path,label\n" + "".join(f"{names[i]},{i % 3}\n" for i in drawn))
+    summary = run(blobs, tmp_path / "run", f"data.labels={table}")
+    assert summary["label_check"]["trust"] == 0 and summary["top1"] == summary["labels_only_top1"]
+    assert "keep only 0% of their vote" in capsys.readouterr().out
+
+
+def test_one_label_a_class_cannot_be_checked_and_keeps_the_vote(blobs, tmp_path):
+    check = run(blobs, tmp_path, "data.labels=3")["label_check"]
+    assert (check["checked"], check["lead"], check["trust"]) == (0, None, 1)
 
 
 def test_many_labels_leave_the_pivots_less_of_the_vote(blobs, default, tmp_path):
     run(blobs, tmp_path, "data.labels=all", "train.steps=20")
-    assert weights(default.path)["anchor.vote_share"].item() == pytest.approx(0.5, abs=0.01)
+    full = 0.5 * default.summary()["label_check"]["trust"]
+    assert weights(default.path)["anchor.vote_share"].item() == pytest.approx(full, abs=0.01)
     assert weights(tmp_path)["anchor.vote_share"].item() <= 0.0501
 
 

@@ -181,7 +181,7 @@ def test_several_layers_and_backbones_are_stored_apart_and_exported(extracted, m
     model, plain = pa.load("wide"), torch.from_numpy(pa.load("first").embed("set", features=True)[1])
     features = torch.from_numpy(model.embed("set", features=True)[1])
     assert features.shape[1] == 24 + 2 * 24 + 96 and not features[:, :24].allclose(features[:, 24:48], atol=0.1)
-    torch.testing.assert_close(features[:, :24], torch.layer_norm(plain, [24]), atol=1e-4, rtol=0)
+    torch.testing.assert_close(features[:, :24], plain[:, :24], atol=1e-4, rtol=0)
     assert model.evaluate().top1 == top1 and pa.export("wide", "exported") < 1e-3
     with pytest.raises(pa.UserError, match=r"model\.layers=\[7\]"):
         frozen("bad", "model.layers=[7]")

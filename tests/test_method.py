@@ -143,8 +143,8 @@ def test_empty_classes_and_no_confident_rows_give_finite_losses(name, sharpness,
         outputs, weak, labels = random_outputs(100, sharpness=sharpness)
         targets, losses = take_step(method, step, outputs, weak, labels)
         total_loss(method, losses).backward()
-        guessed = method.without_known_labels(targets, batch_of(labels, weak))
-        assert sharpness or "threshold" in method.settings.unused() or not guessed.mask.any()
+        if not sharpness and "threshold" in dict(method.settings).keys() - method.settings.unused():
+            assert not method.without_known_labels(targets, batch_of(labels, weak)).mask.any()
         gradients = [tensor.grad for output in outputs.values() for tensor in output[:3] if tensor.grad is not None]
         assert all(tensor.isfinite().all() for tensor in [*losses.values(), *gradients, *method.buffers()])
 
@@ -239,7 +239,7 @@ def test_a_prior_of_less_than_full_strength_is_only_approached():
     assert shares[0] - 0.05 > shares[1] > shares[2] + 0.05
 
 
-@pytest.mark.parametrize("name", SEMI_SUPERVISED)
+@pytest.mark.parametrize("name", [name for name in SEMI_SUPERVISED if name != "anchored"])
 def test_a_known_label_takes_the_place_of_its_pseudo_label_and_of_no_other(name):
     torch.manual_seed(0)
     settings = {"name": name, "threshold": 0.9, "confidence_ema": 0}

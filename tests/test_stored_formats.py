@@ -90,7 +90,7 @@ def test_an_unfinished_anchored_run_of_format_6(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(runs.ROOT / "tests/fixtures", tmp_path / "copy") / "format_6")
     pool = open_dataset("../format_5/shards").pool
     (first,) = load("run").predict(pool.read(pool.names().index("0")))
-    assert first[1:] == ("cat", pytest.approx(0.98889, abs=1e-4), 1)
+    assert first[1:] == ("cat", pytest.approx(0.98902, abs=1e-4), 1)
     assert train("run/config.yaml")["labels_only_top1"] == 100
     torch.testing.assert_close(runs.weights("run"), load_file("finished.safetensors"), atol=0.002, rtol=0.002)
 

@@ -186,9 +186,10 @@ def test_frozen_features_are_cached_by_data_weights_and_views(folders, pretraine
     torch.manual_seed(1)  # Earlier runs can leave the generator just as the fixture found it.
     save_file(timm.create_model("test_vit").state_dict(), tmp_path / "other.safetensors")
     assert computes("first")
-    assert not computes("seed", "seed=1", "data.labels=6", "method.name=comatch")
+    assert not computes("seed", "seed=1", "data.labels=6", "method.name=supervised")
     assert not computes("resumed", stop_after=1) and not computes("resumed")
-    assert computes("views", "views.cutout=0.1")
+    assert computes("strong", "method.name=fixmatch") and not computes("other", "method.name=comatch")
+    assert computes("views", "method.name=fixmatch", "views.cutout=0.1")
     assert computes("weights", f"model.pretrained={tmp_path / 'other.safetensors'}")
     assert_same_run(tmp_path / "resumed", tmp_path / "first")
     shutil.rmtree(tmp_path / "cache")
@@ -228,6 +229,6 @@ def test_the_wide_resnets_have_the_published_size(name, parameters):
 def test_the_pivots_vote_only_outside_training():
     config = load_config("digits", ["model.pivot_vote=1"])
     network, images = Network.build(describe(config, list("abcde"), 1)), 255 * torch.rand(32, 1, 16, 16)
-    logits, embedding, pivots, _ = network.eval()(images)
+    logits, embedding, pivots, *_ = network.eval()(images)
     assert logits.argmax(1).equal((embedding @ pivots.flatten(0, 1).T).argmax(1) // 3)
     torch.testing.assert_close(network.train()(images).logits, network.heads.classifier(network.encoder(images)))

@@ -110,7 +110,7 @@ def test_a_link_to_itself_is_named(command, tmp_path, monkeypatch, line):
 def test_a_huge_number_is_named_before_any_memory_is_taken(digits, tmp_path, monkeypatch, override):
     monkeypatch.setattr(footprint, "free_bytes", lambda _: 10**8)
     monkeypatch.setattr(Network, "__init__", lambda *_: pytest.fail("the network was built"))
-    frozen = ["model={freeze: true, pretrained: true}"] if "frozen" in override else []
+    frozen = ["model={freeze: true, pretrained: true}", "method.name=pivotalign"] if "frozen" in override else []
     with pytest.raises(UserError, match=override.partition("=")[0]) as error:
         train(tiny(digits, tmp_path, *frozen, "train.precision=auto", override))
     assert "\n" not in str(error.value)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -47,6 +46,8 @@ def part_weights(parts: tuple[Tensor, ...], labels: Tensor) -> Tensor:
 
     Early layers tell textures and signs apart, late ones objects, and each kind only adds noise to the other's task.
     """
+    from scipy.optimize import minimize  # Slow to import, and predicting does not need it.
+
     if len(parts) == 1:
         return torch.ones(1)
     kernels = torch.stack([part @ part.T for part in parts]).double()

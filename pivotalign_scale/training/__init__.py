@@ -255,10 +255,9 @@ def _describe_result(summary: dict[str, Any], folder: RunFolder) -> str:
         lines.append(f"The labels alone give {alone:.2f}%.")
     # Only bad news, as the check leans towards the pivots.
     if (check := summary.get("label_check")) and check["trust"] < 1:
-        lines.append(
-            f"The pivots put {check['spoilt']:,} of {check['checked']:,} labelled images wrong and {check['mended']:,} "
-            f"right, so they keep only {check['trust']:.0%} of their vote."
-        )
+        are_harmful = check["spoilt"] > check["mended"]
+        reason = "the labelled images contradict them" if are_harmful else "the labels barely tell the classes apart"
+        lines.append(f"The pivots keep only {check['trust']:.0%} of their vote, as {reason}. More labels would help.")
     for key, what in [
         ("skipped_steps", "steps were skipped as not finite"),
         ("corrupt_images", "pool images did not decode and were replaced"),

@@ -65,6 +65,9 @@ def fetch(url: str, start: int | None = None, end: int | None = None) -> bytes:
         try:
             with _connecting:
                 filesystem = _filesystem(scheme, unsigned, os.getpid())
+            if address.startswith("http") and end and end > (start or 0):
+                # As a header, or fsspec would discard the whole file that a server without ranges sends.
+                return filesystem.cat_file(address, headers={"Range": f"bytes={start or 0}-{end - 1}"})
             return filesystem.cat_file(address, start=start, end=end)
         except FileNotFoundError, UserError:
             raise
@@ -99,7 +102,7 @@ def _filesystem(scheme: str, unsigned: bool, _process: int) -> Any:
     session = {"timeout": timeout, "trust_env": proxy_or_login}
     if scheme == "hf" and (token := import_module("huggingface_hub").get_token()):
         session["headers"] = {"Authorization": f"Bearer {token}"}  # aiohttp drops it when sent on to another host.
-    return fsspec.filesystem("https", client_kwargs=session)
+    return fsspec.filesystem("https", client_kwargs=session, retries=0)  # `fetch` retries, for every scheme.
 
 
 def _hub_address(url: str) -> str:
