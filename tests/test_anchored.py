@@ -122,8 +122,9 @@ def test_one_label_a_class_cannot_be_checked_and_keeps_the_vote(blobs, tmp_path)
     assert (check["checked"], check["lead"], check["trust"]) == (0, None, 1)
 
 
-def test_many_labels_leave_the_pivots_less_of_the_vote(blobs, default, tmp_path):
-    run(blobs, tmp_path, "data.labels=all", "train.steps=20")
+def test_many_labels_are_sampled_and_leave_the_pivots_less_of_the_vote(blobs, default, tmp_path, monkeypatch):
+    monkeypatch.setattr("pivotalign_scale.frozen.MOST_FOR_ANCHOR", 90)
+    assert run(blobs, tmp_path, "data.labels=all", "train.steps=20")["label_check"]["checked"] == 90
     full = 0.5 * default.summary()["label_check"]["trust"]
     assert weights(default.path)["anchor.vote_share"].item() == pytest.approx(full, abs=0.01)
     assert weights(tmp_path)["anchor.vote_share"].item() <= 0.0501

@@ -21,7 +21,7 @@ from pivotalign_scale.models import Heads, Tensors
 from pivotalign_scale.models.spec import NetworkSpec
 
 LEAST_SAMPLE, SAMPLE_PER_CLASS, MOST_SAMPLE = 10_000, 50, 50_000
-MOST_FOR_AXES = 5000
+MOST_FOR_AXES, MOST_FOR_ANCHOR = 5000, 50_000
 IMAGES_PER_CHUNK = 2048
 MOST_BYTES_HELD = 2**28
 
@@ -89,6 +89,7 @@ class FeatureLoader(Loader):
         if heads.anchor is not None:
             features = normalize(features)
             heads.anchor.fit(*self.labelled_directions(), features)
+            heads.anchor.lessen_vote_for(len(self.labels) / classes)
             heads.anchor.load_state_dict(ranks.collect(heads.anchor.state_dict())[0])
         assert heads.neck is not None
         heads.neck.standardise_for(features)
@@ -98,6 +99,8 @@ class FeatureLoader(Loader):
     def labelled_directions(self) -> tuple[Tensor, Tensor]:
         """The readable labelled images as an anchor gets them, and their classes."""
         ids, labels = self._readable_labels()
+        if len(ids) > MOST_FOR_ANCHOR:  # The classifier still learns from them all.
+            ids, labels = ids[chosen := enough_labels(labels, MOST_FOR_ANCHOR)], labels[chosen]
         return normalize(self._mapped(ids)), torch.from_numpy(labels)
 
     def _readable_labels(self) -> tuple[np.ndarray, np.ndarray]:

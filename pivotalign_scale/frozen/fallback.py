@@ -35,7 +35,7 @@ class LabelCheck(NamedTuple):
 
 @torch.no_grad()
 def check_on_labels(heads: Heads, labelled: Tensor, labels: Tensor, pool_size: int) -> LabelCheck:
-    """`labelled` are all labelled images' embeddings, on the host.
+    """`labelled` are the embeddings that the anchor was fitted on, on the host.
 
     An image's label has still shaped the other images' pseudo-labels, so the tally leans towards the pivots.
     """

@@ -32,12 +32,12 @@ def reduction(pool: Tensor, labelled: Tensor, labels: Tensor, widths: list[int],
     return weight, -weight @ centre
 
 
-def enough_labels(labels: np.ndarray) -> np.ndarray:
+def enough_labels(labels: np.ndarray, most: int = MOST_LABELS) -> np.ndarray:
     """Places in `labels`: a few of each class, or of some classes if there are many."""
     order = np.lexsort((np.random.default_rng(0).random(len(labels)), labels))
     place_in_class = np.arange(len(order)) - labels[order].searchsorted(labels[order])
-    each = max(LEAST_PER_CLASS, MOST_LABELS // (labels.max() + 1))
-    return np.sort(order[place_in_class < each][:MOST_LABELS])
+    each = max(LEAST_PER_CLASS, most // (labels.max() + 1))
+    return np.sort(order[place_in_class < each][:most])
 
 
 @torch.enable_grad()

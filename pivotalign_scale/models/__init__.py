@@ -165,14 +165,14 @@ class Heads(nn.Module):
             inputs = features if spec.pivots_per_class else width
             hidden = [nn.Linear(inputs, inputs), nn.ReLU()] if spec.projector == "mlp" else []
             self.projector = nn.Sequential(*hidden, nn.Linear(inputs, spec.embedding))
-        length, size = (STARTING_PIVOT_LENGTH, spec.embedding)
+        length, size = STARTING_PIVOT_LENGTH, spec.embedding
         if spec.sums_pivots:
             length, size = STARTING_SUM_LENGTH, features + 1
         directions = normalize(torch.randn(len(spec.classes), spec.pivots_per_class, size), dim=-1)
         self.pivots = nn.Parameter(length * directions) if spec.pivots_per_class else None
         self.extra = nn.ModuleDict(extra(width) if extra else {})
         self.anchor = Anchor(features, len(spec.classes), spec.pivot_vote) if spec.axes else None
-        if self.anchor:  # The classifier only adds to it.
+        if spec.axes:  # The classifier only adds to it.
             nn.init.zeros_(self.classifier.weight)
             nn.init.zeros_(self.classifier.bias)
 

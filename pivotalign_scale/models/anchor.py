@@ -45,12 +45,14 @@ class Anchor(nn.Module):
         return VOTE_SHARPNESS * self.scale * with_mass(embeddings) @ (self.metric @ pivot_sums.sum(1).T)
 
     def fit(self, labelled: Tensor, labels: Tensor, pool: Tensor) -> None:
-        """Once. `pool` may be a sample."""
+        """Either may be a sample."""
         rows, classes = with_mass(labelled), self.weight.shape[1]
         sums = rows.new_zeros(classes, rows.shape[1]).index_add_(0, labels, rows)
         self.weight.copy_(_inverse(rows, LABEL_RIDGE) @ (sums - sums.mean(0)).T)
         self.metric.copy_(len(pool) * _inverse(with_mass(pool), POOL_RIDGE * len(pool) / classes))
-        self.vote_share /= 1 + (len(labels) / classes / LABELS_THAT_HALVE_THE_VOTE) ** 2
+
+    def lessen_vote_for(self, labels_per_class: float) -> None:
+        self.vote_share /= 1 + (labels_per_class / LABELS_THAT_HALVE_THE_VOTE) ** 2
 
     def left_out(self, labelled: Tensor, labels: Tensor, chosen: Tensor) -> Tensor:
         """The logits of the `chosen` labelled images, each as if `fit` had not been given its label."""

@@ -28,6 +28,8 @@ STEPS_WORTH_COMPILING = 10_000
 
 
 def network_spec(config: Config, method: type[Method], classes: list[str], dataset: Dataset) -> NetworkSpec:
+    """It is described twice, as the layers that `auto` takes follow from the backbone."""
+
     def described(**values: Any) -> NetworkSpec:
         own = config.model_copy(update={"model": config.model.model_copy(update=values)})
         heads = {"projector": method.uses_projector, "pivots": method.uses_pivots, "sums_pivots": method.sums_pivots}
@@ -78,12 +80,7 @@ def without_effect(given: Config, config: Resolved, method: type[Method], spec: 
         (has_no_views, f"{name} takes each image as it is", "model", "frozen_views"),
         (spec.axes, "model.anchor is true", "model", "whiten"),
         (not spec.layers, "model.layers is empty", "model", "centre_pool"),
-        (
-            not model.freeze,
-            "the backbone trains",
-            "model",
-            " ".join(FROZEN_ONLY),
-        ),
+        (not model.freeze, "the backbone trains", "model", " ".join(FROZEN_ONLY)),
         (model.freeze, "the backbone is frozen", "model", "drop_path"),
         (model.freeze, "the backbone is frozen", "data", "memory_gb"),
         (model.freeze, "the backbone is frozen", "optimizer", "layer_decay backbone_lr_scale"),
