@@ -81,7 +81,7 @@ def start_up(root: str, run_dir: str) -> dict[str, Any]:
         seconds = time.perf_counter() - started
         worker_mb = max(child.memory_full_info().uss for child in psutil.Process().children()) / 2**20
     if not checkpoint:
-        checkpoints.save(500_000, trainer.step.state(), 1)
+        checkpoints.save(setup.config.train.steps // 2, trainer.step.state(), 1)
     return {"images": len(setup.dataset.pool), "imports_s": imports_s, "seconds": seconds, "worker_own_mb": worker_mb}
 
 
